@@ -1,0 +1,54 @@
+"""Double and Dueling DQN for Stable-Baselines3."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sb3_double_dueling import envs  # registers the env ids
+
+if TYPE_CHECKING:
+    from sb3_double_dueling.checkpoint import RollingCheckpointCallback
+    from sb3_double_dueling.dqn import DoubleDuelingDQN
+    from sb3_double_dueling.experiments import ablate
+    from sb3_double_dueling.extractors import SmallCNN
+    from sb3_double_dueling.gap import PredictionGapCallback, measure_prediction_gap
+    from sb3_double_dueling.loading import load_model
+    from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
+    from sb3_double_dueling.schedules import ExponentialSchedule
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that env workers and `--help` do not wait for torch.
+_HOMES = {
+    "DoubleDuelingDQN": "dqn",
+    "DoubleDuelingQRDQN": "qrdqn",
+    "ExponentialSchedule": "schedules",
+    "PredictionGapCallback": "gap",
+    "RollingCheckpointCallback": "checkpoint",
+    "SmallCNN": "extractors",
+    "ablate": "experiments",
+    "load_model": "loading",
+    "measure_prediction_gap": "gap",
+}
+
+__all__ = [
+    "DoubleDuelingDQN",
+    "DoubleDuelingQRDQN",
+    "ExponentialSchedule",
+    "PredictionGapCallback",
+    "RollingCheckpointCallback",
+    "SmallCNN",
+    "ablate",
+    "envs",
+    "load_model",
+    "measure_prediction_gap",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

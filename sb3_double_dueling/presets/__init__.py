@@ -1,0 +1,1 @@
+"""Hyperparameter presets, as YAML that rl_zoo3 reads too."""
