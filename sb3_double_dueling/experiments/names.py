@@ -1,0 +1,103 @@
+"""Look up what users name in text (classes, modules, envs, arguments), with a suggestion for a typo."""
+
+import difflib
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Iterable
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+# The short names that rl_zoo3's files use, and ours.
+_SHORT_NAMES = {
+    "nn": "torch.nn",
+    "th": "torch",
+    "optim": "torch.optim",
+    "SmallCNN": "sb3_double_dueling.extractors.SmallCNN",
+    "NatureCNN": "stable_baselines3.common.torch_layers.NatureCNN",
+    "FlattenExtractor": "stable_baselines3.common.torch_layers.FlattenExtractor",
+    "CombinedExtractor": "stable_baselines3.common.torch_layers.CombinedExtractor",
+    "RMSpropTFLike": "stable_baselines3.common.sb2_compat.rmsprop_tf_like.RMSpropTFLike",
+    "HerReplayBuffer": "stable_baselines3.HerReplayBuffer",
+    "ConstantSchedule": "stable_baselines3.common.utils.ConstantSchedule",
+    "LinearSchedule": "stable_baselines3.common.utils.LinearSchedule",
+    "ExponentialSchedule": "sb3_double_dueling.schedules.ExponentialSchedule",
+}
+
+
+def did_you_mean(word: Any, choices: Iterable[str]) -> str:
+    """A sentence that suggests the closest choice, or nothing if none is close."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
+def check_names(names: Iterable[Any], known: Iterable[str], what: str) -> None:
+    """Raise a ValueError for the first of ``names`` that is not ``known``."""
+    known = sorted(known)
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(name, known) or f" Choose from: {', '.join(known) or '(none)'}."
+            raise ValueError(f"Unknown {what} {name!r}.{hint}")
+
+
+def parameters(cls: type) -> dict[str, inspect.Parameter]:
+    """The constructor's named parameters, and its parents' for as long as it passes ``**kwargs`` on."""
+    found: dict[str, inspect.Parameter] = {}
+    for parent in cls.__mro__[:-1]:
+        if "__init__" not in vars(parent):
+            continue
+        _self, *own = inspect.signature(vars(parent)["__init__"]).parameters.values()
+        found = {p.name: p for p in own if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} | found
+        if not any(p.kind is p.VAR_KEYWORD for p in own):
+            break
+    return found
+
+
+def import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except (ImportError, TypeError) as error:
+        raise ValueError(f"Cannot import {name!r}: {error}. Give a module name, such as my_envs.") from error
+
+
+def import_object(name: str) -> Any:
+    """The object at a dotted path such as ``nn.Tanh`` or ``my_package.wrappers.Clip``."""
+    first, dot, rest = name.partition(".")
+    path = _SHORT_NAMES.get(first, first) + dot + rest
+    parent, _, last = path.rpartition(".")
+    if not parent:
+        hint = did_you_mean(name, _SHORT_NAMES) or " Give its full path, such as torch.nn.Tanh."
+        raise ValueError(f"Unknown name {name!r}.{hint}")
+    try:
+        owner = pkgutil.resolve_name(parent)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot import {name!r}: {error}.") from error
+    if not hasattr(owner, last):
+        raise ValueError(f"{parent} has no {last!r}.{did_you_mean(last, dir(owner))}")
+    return getattr(owner, last)
+
+
+def find_env_spec(env_id: str) -> EnvSpec:
+    """The spec of ``Env-v0`` or ``module:Env-v0``. Registers Atari's or MinAtar's envs if it needs them."""
+    module, _, env_id = env_id.rpartition(":")
+    if module:
+        import_module(module)
+    if env_id not in gym.registry:
+        # MinAtar relies on an entry point, which Gymnasium no longer loads.
+        for plugin in entry_points(group="gymnasium.envs", name=env_id.partition("/")[0]):
+            if not any(spec.namespace == plugin.name for spec in gym.registry.values()):
+                plugin.load()()
+    if env_id not in gym.registry and find_spec("ale_py"):
+        import_module("ale_py")
+    if env_id not in gym.registry:
+        hint = did_you_mean(env_id, gym.registry)
+        raise ValueError(
+            f"Unknown env id {env_id!r}.{hint} If a module registers it, name that with --import."
+        )
+    return gym.registry[env_id]
