@@ -48,19 +48,22 @@ class SolvedEnv(gym.Env[np.ndarray, int], ABC):
     """An env with discrete actions whose optimal Q-values are known.
 
     :param observation_space: The space of observations.
-    :param n_actions: The number of actions.
+    :param action_names: A name for each action.
     :param render_mode: None, "rgb_array" or "human".
     """
 
     metadata = {"render_modes": ["human", "rgb_array"], "render_fps": 4}  # noqa: RUF012
     observation_space: spaces.Box
 
-    def __init__(self, observation_space: spaces.Box, n_actions: int, render_mode: str | None) -> None:
+    def __init__(
+        self, observation_space: spaces.Box, action_names: list[str], render_mode: str | None
+    ) -> None:
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise ValueError(f'render_mode must be None, "rgb_array" or "human", not {render_mode!r}')
         self.observation_space = observation_space
-        self.action_space = spaces.Discrete(n_actions)
-        self.n_actions = n_actions
+        self.action_names = action_names
+        self.n_actions = len(action_names)
+        self.action_space = spaces.Discrete(self.n_actions)
         self.render_mode = render_mode
 
     @abstractmethod
@@ -114,6 +117,10 @@ class SolvedEnv(gym.Env[np.ndarray, int], ABC):
     def close(self) -> None:
         if self.render_mode == "human":
             window.close()
+
+    def get_action_meanings(self) -> list[str]:
+        """Return the actions' names, as Atari envs do."""
+        return list(self.action_names)
 
     def optimal_q_values(self, gamma: float) -> Callable[[ArrayLike], np.ndarray]:
         """Solve the task, without its time limit.

@@ -46,7 +46,8 @@ class CorridorEnv(SolvedEnv):
             *((vertical, column) for column in range(horizontal)),
             *((row, horizontal - 1) for row in range(vertical - 1, -1, -1)),
         ]
-        super().__init__(spaces.Box(0, 1, (len(self.cells),), np.float32), len(MOVES) + n_noops, render_mode)
+        names = ["up", "down", "left", "right"] + ["no-op"] * n_noops
+        super().__init__(spaces.Box(0, 1, (len(self.cells),), np.float32), names, render_mode)
         self.random_start = random_start
         self.goal = len(self.cells) - 1
         self.state = 0

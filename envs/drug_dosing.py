@@ -95,7 +95,9 @@ class DrugDosingEnv(SolvedEnv):
     """
 
     def __init__(self, noise: float = 0.1, render_mode: str | None = None) -> None:
-        super().__init__(spaces.Box(0, 1, (len(TOP) + 1,), np.float32), len(DOSE_CHANGES), render_mode)
+        super().__init__(
+            spaces.Box(0, 1, (len(TOP) + 1,), np.float32), ["lower", "hold", "raise"], render_mode
+        )
         self.noise = check_float("noise", noise, 0, 1e6)
         self.patient = Patient(TOP.inflammation, 0, 0, 0)
         self.toxic = False

@@ -32,8 +32,8 @@ class MaxBiasEnv(SolvedEnv):
     def __init__(
         self, n_actions: int = 8, mean: float = -0.1, noise: float = 1.0, render_mode: str | None = None
     ) -> None:
-        n_actions = check_int("n_actions", n_actions, 2, 10_000)
-        super().__init__(spaces.Box(0, 1, (2,), np.float32), n_actions, render_mode)
+        names = ["left"] + ["right"] * (check_int("n_actions", n_actions, 2, 10_000) - 1)
+        super().__init__(spaces.Box(0, 1, (2,), np.float32), names, render_mode)
         self.mean = check_float("mean", mean, -1e6, 1e6)
         self.noise = check_float("noise", noise, 0, 1e6)
         self.state = A

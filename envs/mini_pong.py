@@ -53,7 +53,8 @@ class MiniPongEnv(SolvedEnv):
         self.cell_size = check_int("cell_size", cell_size, 1, 16)
         self.n_frames = check_int("n_frames", n_frames, 1, 8)
         side = self.board_size * self.cell_size
-        super().__init__(spaces.Box(0, 255, (self.n_frames, side, side), np.uint8), len(MOVES), render_mode)
+        frames = spaces.Box(0, 255, (self.n_frames, side, side), np.uint8)
+        super().__init__(frames, ["stay", "up", "down"], render_mode)
         self.last_row = self.board_size - 1
         self.turning_column = self.board_size - 2
         self.lowest_paddle = self.board_size - PADDLE_LENGTH

@@ -39,6 +39,16 @@ def show(frame: np.ndarray, title: str, fps: float) -> bool:
     return all(event.type != pygame.QUIT for event in pygame.event.get())
 
 
+def has_screen() -> bool:
+    """Return whether a window would be seen. With no display, SDL draws off screen and does not say so."""
+    pygame, _ = _pygame_and_clock()
+    try:
+        pygame.display.init()
+    except pygame.error:
+        return False
+    return pygame.display.get_driver() != "offscreen"
+
+
 def close() -> None:
     """Close the window, if one is open."""
     _pygame_and_clock()[0].display.quit()
