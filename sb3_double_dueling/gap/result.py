@@ -1,0 +1,109 @@
+"""What one measurement found."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class GapResult:
+    """
+    A measured prediction gap. All but ``score`` is in the units that Q is trained in.
+
+    :param predicted: Mean of max_a Q(s, a) over the scored states
+    :param realized: Mean of the discounted returns that followed them
+    :param interval: 95% interval of ``gap``, widened by ``tail_bound``
+    :param start_gap: The gap over the first states of games only
+    :param start_interval: 95% interval of ``start_gap``
+    :param score: Mean undiscounted reward of a game, before any wrapper, at the env's own time limit
+    :param value: Mean over states and actions of Q, which is V in a dueling net
+    :param advantage_spread: Mean difference between the best and the worst legal action
+    :param tail_bound: The most that rewards past the end of play could move ``gap``
+    :param reward_scale: The factor that ``VecNormalize`` puts on rewards, else 1
+    :param n_streams: Independent streams of play
+    :param distinct_streams: How many of them differ from each other
+    :param steps: Env steps spent
+    :param notes: What limits this reading, in words
+    :param predictions: max_a Q(s, a) of each scored state
+    :param returns: The discounted return of each scored state
+    """
+
+    predicted: float
+    realized: float
+    interval: tuple[float, float]
+    start_gap: float
+    start_interval: tuple[float, float]
+    score: float
+    value: float
+    advantage_spread: float
+    tail_bound: float
+    reward_scale: float
+    n_streams: int
+    distinct_streams: int
+    steps: int
+    notes: tuple[str, ...]
+    predictions: np.ndarray = field(repr=False)
+    returns: np.ndarray = field(repr=False)
+
+    @property
+    def gap(self) -> float:
+        """Predicted minus realized: positive where Q promises too much."""
+        return self.predicted - self.realized
+
+    @property
+    def relative_gap(self) -> float:
+        """The gap over the mean absolute return; NaN if every return is zero."""
+        size = float(np.abs(self.returns).mean())
+        return self.gap / size if size else math.nan
+
+    @property
+    def verdict(self) -> str:
+        """Which side of zero the interval is on: "overestimates", "underestimates" or "can't tell"."""
+        low, high = self.interval
+        if low > 0:
+            return "overestimates"
+        return "underestimates" if high < 0 else "can't tell"
+
+    def scalars(self) -> dict[str, float]:
+        """The result's numbers, named as their logger tags are after ``gap/``."""
+        return {
+            "mean": self.gap,
+            "low": self.interval[0],
+            "high": self.interval[1],
+            "predicted": self.predicted,
+            "realized": self.realized,
+            "relative": self.relative_gap,
+            "start": self.start_gap,
+            "start_low": self.start_interval[0],
+            "start_high": self.start_interval[1],
+            "score": self.score,
+            "tail_bound": self.tail_bound,
+            "reward_scale": self.reward_scale,
+            "distinct_streams": self.distinct_streams,
+            "steps": self.steps,
+        }
+
+    def summary(self) -> str:
+        """A few lines for a person to read, the verdict first."""
+        relative = "" if math.isnan(self.relative_gap) else f", {self.relative_gap:+.1%} of the returns' size"
+        rows = [
+            ("Verdict", self.verdict),
+            ("Gap", _with_interval(self.gap, self.interval) + relative),
+            ("Predicted", f"{self.predicted:.4g}"),
+            ("Realized", f"{self.realized:.4g}"),
+            ("Start gap", _with_interval(self.start_gap, self.start_interval)),
+            ("Score", f"{self.score:.6g}"),
+            ("Tail bound", f"{self.tail_bound:.2g}"),
+            (
+                "Sample",
+                f"{len(self.returns):,} states of {self.n_streams} streams "
+                f"({self.distinct_streams} distinct), {self.steps:,} env steps",
+            ),
+            *(("Note", note) for note in self.notes),
+        ]
+        return "\n".join(f"{name + ':':<12}{text}" for name, text in rows)
+
+
+def _with_interval(value: float, interval: tuple[float, float]) -> str:
+    return f"{value:+.3g} (95% interval {interval[0]:+.3g} to {interval[1]:+.3g})"
