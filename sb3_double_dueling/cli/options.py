@@ -1,8 +1,6 @@
 """The options by which every command chooses an env's settings."""
 
 import argparse
-import os
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -44,9 +42,6 @@ def config_from_arguments(args: argparse.Namespace) -> "Config":
     from sb3_double_dueling.experiments.config import load_config
     from sb3_double_dueling.experiments.parsing import read_value
 
-    # `python -m` finds the user's modules in the current folder. So should the installed command.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     return load_config(
         args.env,
         args.hyperparams,

@@ -7,6 +7,7 @@ from typing import Any
 
 from sb3_double_dueling.experiments.names import check_names, import_object, parameters
 from sb3_double_dueling.experiments.parsing import evaluate
+from sb3_double_dueling.schedules import ExponentialSchedule
 
 ALGOS = {
     "dddqn": "sb3_double_dueling.dqn.DoubleDuelingDQN",
@@ -72,6 +73,8 @@ def _schedule(name: str, value: Any) -> Any:
     if isinstance(value, str) and value.startswith("lin_"):
         value = f"LinearSchedule({value.removeprefix('lin_')}, 0.0, 1.0)"
     schedule = evaluate(value) if isinstance(value, str) else value
+    if name == "exploration_schedule" and isinstance(schedule, ExponentialSchedule):
+        return schedule
     if isinstance(schedule, type) or not (callable(schedule) or (_is_number(schedule) and schedule >= 0)):
         raise ValueError(f"{name} must be a number such as 1e-4, lin_1e-4 or a schedule, not {value!r}.")
     return schedule

@@ -5,13 +5,13 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Iterable
-from importlib.metadata import entry_points
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
+
+from sb3_double_dueling.envs import register_third_party
 
 # The short names that rl_zoo3's files use, and ours.
 _SHORT_NAMES = {
@@ -84,17 +84,11 @@ def import_object(name: str) -> Any:
 
 
 def find_env_spec(env_id: str) -> EnvSpec:
-    """The spec of ``Env-v0`` or ``module:Env-v0``. Registers Atari's or MinAtar's envs if it needs them."""
+    """The spec of ``Env-v0`` or ``module:Env-v0``."""
     module, _, env_id = env_id.rpartition(":")
     if module:
         import_module(module)
-    if env_id not in gym.registry:
-        # MinAtar relies on an entry point, which Gymnasium no longer loads.
-        for plugin in entry_points(group="gymnasium.envs", name=env_id.partition("/")[0]):
-            if not any(spec.namespace == plugin.name for spec in gym.registry.values()):
-                plugin.load()()
-    if env_id not in gym.registry and find_spec("ale_py"):
-        import_module("ale_py")
+    register_third_party(env_id)
     if env_id not in gym.registry:
         hint = did_you_mean(env_id, gym.registry)
         raise ValueError(

@@ -71,6 +71,11 @@ def read_value(text: str) -> Any:
     return _load(text, repr(text))
 
 
+def read_values(text: str) -> list:
+    """Values separated by commas, like ``0.9,0.99`` or ``[64],[64,64]``."""
+    return _load(f"[{text}]", repr(text))
+
+
 def evaluate(text: str) -> Any:
     """The value of text like ``dict(net_arch=[64], activation_fn=nn.Tanh)``.
 

@@ -56,9 +56,8 @@ def find_entry(
             )
     if key is None:
         wanted = spec.id if spec else "an env factory"
-        raise ValueError(
-            f"There is no entry for {wanted}, and no `default`, in {name}. It has: {', '.join(map(str, content))}."
-        )
+        entries = ", ".join(map(str, content))
+        raise ValueError(f"There is no entry for {wanted}, and no `default`, in {name}. It has: {entries}.")
     return dict(content[key]), algo, f"{name}, entry {key}"
 
 

@@ -1,0 +1,108 @@
+"""A study's findings in words."""
+
+import math
+from dataclasses import dataclass
+
+from sb3_double_dueling.experiments.folder import LABELS
+from sb3_double_dueling.experiments.results import Results
+from sb3_double_dueling.experiments.statistics import MAX_SEEDS_NEEDED, Effect, mean_interval
+
+_WORDS = {
+    "score": {1: "helps", -1: "hurts", 0: "indistinguishable"},
+    "mean_gap": {1: "raises the gap", -1: "lowers the gap", 0: "indistinguishable"},
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    verdict: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.verdict}. {self.detail}"
+
+
+def number(value: float, sign: str = "-") -> str:
+    """Three significant digits, and no exponent for large values."""
+    if not math.isfinite(value):
+        return "n/a"
+    if abs(value) < 1e-8:
+        return "0"
+    return f"{value:{sign},.0f}" if abs(value) >= 999.5 else f"{value:{sign}.3g}"
+
+
+def with_interval(estimate: float, low: float, high: float, sign: str = "-") -> str:
+    interval = f" ({number(low, sign)} to {number(high, sign)})" if math.isfinite(low) else ""
+    return number(estimate, sign) + interval
+
+
+def setting_label(results: Results, setting: str) -> str:
+    sweep = results.definition["sweep"]
+    return f"{sweep.removeprefix('env_kwargs.')} = {setting}" if sweep else ""
+
+
+def findings(results: Results, setting: str, measure: str = "score") -> list[Finding]:
+    """The verdict on each effect on ``score`` or ``mean_gap``."""
+    return [
+        Finding(name, _WORDS[measure][effect.sign], _detail(name, effect, measure))
+        for name, effect in results.effects[setting, measure].items()
+    ]
+
+
+def _detail(name: str, effect: Effect, measure: str) -> str:
+    quantity = measure.replace("_", " ")
+    if name == "Interaction":
+        change = f"Together they add {number(effect.estimate, '+')} beyond their separate effects"
+    else:
+        change = f"It changes the {quantity} by {number(effect.estimate, '+')}"
+    if effect.seeds < 2:
+        return f"{change}, but one seed gives no interval. Run 5 or more."
+    level = f"{100 * (1 - effect.alpha):.4g}% interval" if effect.testable else "rough interval"
+    text = f"{change} ({level}: {number(effect.low, '+')} to {number(effect.high, '+')})."
+    if effect.sign:
+        return text
+    if not effect.testable:
+        text += f" With {effect.seeds} seeds, luck could explain any outcome."
+    if number(effect.low) == number(effect.high) == "0":
+        return f"{text} The runs do not differ, so more seeds are unlikely to change that."
+    needed = effect.seeds_needed()
+    seeds = f"About {needed}" if needed else f"Over {MAX_SEEDS_NEEDED:,}"
+    return f"{text} {seeds} seeds would settle an effect of this size."
+
+
+def overestimation(results: Results, setting: str) -> Finding:
+    """Whether the first variant, which is plain DQN if that was run, predicts more than it earns."""
+    variant = next(iter(results.samples(setting, "mean_gap")))
+    mean, final = (mean_interval(results.samples(setting, key)[variant]) for key in ("mean_gap", "final_gap"))
+    if mean[1] > 0 or final[1] > 0:
+        when = "" if mean[1] > 0 and final[1] > 0 else " over training" if mean[1] > 0 else " at the end"
+        verdict = f"overestimates{when}"
+    elif mean[2] < 0 and final[2] < 0:
+        verdict = "underestimates, so there was no overestimation to remove"
+    else:
+        verdict = "no overestimation shown"
+    detail = (
+        f"Its gap is {with_interval(*mean, '+')} over training and {with_interval(*final, '+')} at the end, "
+        "with 95% intervals."
+    )
+    return Finding(LABELS[variant], verdict, detail)
+
+
+def summary(results: Results) -> str:
+    """The verdicts as plain text."""
+    lines = []
+    for setting in results.settings:
+        if label := setting_label(results, setting):
+            lines.append(label)
+        lines += [
+            ("  " if label else "") + str(f)
+            for f in [*findings(results, setting), overestimation(results, setting)]
+        ]
+    for name, traceback in results.failures.items():
+        lines.append(f"Run {name} failed: {traceback.strip().splitlines()[-1]}")
+    if results.unfinished:
+        lines.append(
+            f"{len(results.unfinished)} runs are unfinished. Run the same study again to complete them."
+        )
+    return "\n".join(lines)
