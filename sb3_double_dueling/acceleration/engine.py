@@ -1,0 +1,105 @@
+"""A model's learner and actor, rebuilt whenever what they were made from changes."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_double_dueling import td
+from sb3_double_dueling.acceleration.runner import Allowance, Runner
+from sb3_double_dueling.acceleration.watch import Watch
+from sb3_double_dueling.adam import is_plain_adam
+from sb3_double_dueling.batch import Batch, Observations, for_each
+from sb3_double_dueling.learner import Learner
+from sb3_double_dueling.modes import Modes
+
+# In units of the time that capturing saves on one update. Compiling takes about 25 s and saves a small
+# net about 0.9 ms an update and a tenth of that a step. Recording a CUDA graph takes under a second.
+BREAK_EVEN = {"cpu": 32_000, "cuda": 1_000}
+STEPS_PER_UPDATE_SAVED = 10
+
+
+def pays_to_capture(device: th.device, n_updates: float, n_steps: int) -> bool:
+    """Whether a run of this length wins back the time that compiling or recording takes."""
+    return n_updates + n_steps / STEPS_PER_UPDATE_SAVED >= BREAK_EVEN.get(device.type, np.inf)
+
+
+def _as_tensor(array: np.ndarray | th.Tensor) -> th.Tensor:
+    return th.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array  # writable, in C order
+
+
+class Engine:
+    """Holds only what can be derived from the model, so a copy or a pickle of it starts empty."""
+
+    def __init__(self) -> None:
+        self._allowance = Allowance()
+        self._nets: tuple[nn.Module, ...] = ()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Engine, ()
+
+    def use(self, online: nn.Module, target: nn.Module) -> None:
+        """Work with these networks as they are now. Call it whenever outside code may have run."""
+        if self._nets == (online, target) and not self._watch.changed():
+            return
+        for net in (online, target):
+            net.eval()
+        if self._nets == (online, target) and not self._watch.changed():
+            return
+        self._nets, self._watch, self._modes = (online, target), Watch([online, target]), Modes(online)
+        self._learner_source: tuple[Any, ...] = ()
+        self._actors = [
+            Runner(partial(self._greedy, noise), ("act", noise), self._watch, [], self._allowance)
+            for noise in (False, True)
+        ]
+
+    def _greedy(self, noise: bool, observations: Observations, masks: th.Tensor | None) -> list[th.Tensor]:
+        self._modes.set_noise(noise)
+        try:
+            with th.no_grad():
+                return [td.greedy_actions(td.as_values(self._nets[0](observations)), masks)]
+        finally:
+            self._modes.set_noise(False)
+
+    def act(self, observations: Any, masks: np.ndarray | None, noise: bool, capture: bool) -> np.ndarray:
+        """The best legal column of Q for each of a batch of observations."""
+        if self._nets[0].training or self._watch.moved():
+            self.use(*self._nets)
+        arguments = (for_each(_as_tensor, observations), for_each(_as_tensor, masks))
+        return self._actors[noise](arguments, capture)[0].numpy(force=True)
+
+    def learner(
+        self, optimizer: th.optim.Optimizer, loss: td.Loss, double: bool, mixed_precision: bool
+    ) -> Learner:
+        """Get ready for :meth:`update` with these settings."""
+        options = (loss, double, mixed_precision)
+        if self._learner_source != (options, _summary(optimizer)):
+            learner = self._learner = Learner(self._nets[0], self._nets[1], optimizer, *options)
+            self._learner_source = (options, _summary(optimizer))
+            # On a CPU the optimizer's one fused call needs no compiling.
+            self._whole = learner.adam is not None and self._watch.tensors[0].is_cuda
+            function = learner.update if self._whole else learner.gradients
+            state = learner.state + (learner.adam.state if learner.adam and self._whole else [])
+            self._updater = Runner(
+                lambda *fields: function(Batch(*fields)), options, self._watch, state, self._allowance
+            )
+        return self._learner
+
+    def update(self, batch: Batch, capture: bool) -> tuple[th.Tensor, th.Tensor]:
+        """Take one gradient step. Return its metrics and each sample's absolute TD error."""
+        outputs = self._updater(batch, capture)
+        if not self._whole:
+            self._learner.apply(outputs)
+        metrics, errors = outputs[:2]
+        return (metrics if metrics.is_cpu else metrics.clone()), errors
+
+
+def _summary(optimizer: th.optim.Optimizer) -> tuple[Any, ...]:
+    """Changes when the optimizer is replaced, loaded, cleared, hooked or given other settings."""
+    groups = [
+        (id(group), len(group["params"]), group.get("betas"), group.get("eps"), group.get("weight_decay"))
+        for group in optimizer.param_groups
+    ]
+    return optimizer, id(optimizer.state), len(optimizer.state), groups, is_plain_adam(optimizer)

@@ -1,0 +1,104 @@
+"""Steps a stock Adam or AdamW through torch's fused kernel, on the optimizer's own state.
+
+``optimizer.step()`` spends longer in Python than in arithmetic on a small net, and its ``fused`` and
+``capturable`` flags would be saved with the model and tie the file to a device.
+"""
+
+from typing import Any
+
+import torch as th
+from torch.optim import optimizer as optimizer_module
+
+_UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
+_SLOTS = ("exp_avg", "exp_avg_sq", "step")
+_ONE = th.ones(())  # on the CPU, a Python 1 would be made into a tensor once per parameter
+
+
+def is_plain_adam(optimizer: th.optim.Optimizer) -> bool:
+    """Whether :class:`FusedAdam` does all that ``optimizer.step()`` would."""
+    return (
+        type(optimizer) in (th.optim.Adam, th.optim.AdamW)
+        and "step" not in vars(optimizer)
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not (
+            optimizer_module._global_optimizer_pre_hooks or optimizer_module._global_optimizer_post_hooks
+        )
+        and not any(group[option] for group in optimizer.param_groups for option in _UNSUPPORTED)
+    )
+
+
+def fits_kernel(parameter: th.Tensor) -> bool:
+    """Whether the fused kernel can step this parameter."""
+    return (
+        parameter.dtype == th.float32
+        and parameter.is_contiguous()
+        and (parameter.is_cpu or parameter.is_cuda)
+    )
+
+
+class FusedAdam:
+    """:param optimizer: One that :func:`is_plain_adam`, each of whose parameters :func:`fits_kernel`."""
+
+    def __init__(self, optimizer: th.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._source = (optimizer.state, list(optimizer.param_groups))  # so that their ids stay theirs
+        self._parameters: list[Any] = []
+        self._groups: list[Any] = []
+        #: The moments and step counts that a step changes.
+        self.state: list[th.Tensor] = []
+        # Tensors, so that a captured step sees their later values.
+        device = optimizer.param_groups[0]["params"][0].device
+        self._rates = [th.zeros((), device=device) for _ in optimizer.param_groups]
+        self._rate_values = [0.0] * len(self._rates)
+        for group in optimizer.param_groups:
+            for parameter in filter(lambda parameter: parameter.requires_grad, group["params"]):
+                state = optimizer.state[parameter]
+                if not state:
+                    state.update(
+                        step=0, exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter)
+                    )
+                state["step"] = th.as_tensor(state["step"], dtype=th.float32, device=parameter.device)
+                self.state += [state[name] for name in _SLOTS]
+
+    def read_learning_rates(self) -> None:
+        """Take up the rates that the optimizer's groups hold now."""
+        values = [float(group["lr"]) for group in self._optimizer.param_groups]
+        if values != self._rate_values:
+            self._rate_values = values
+            for rate, value in zip(self._rates, values, strict=True):
+                rate.fill_(value)
+
+    def _sort_into_groups(self, parameters: list[Any]) -> None:
+        self._parameters, self._groups = parameters, []
+        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
+            members = set(group["params"])
+            places = [place for place, parameter in enumerate(parameters) if parameter in members]
+            slots = [[self._optimizer.state[parameters[place]][name] for place in places] for name in _SLOTS]
+            if places:
+                self._groups.append(
+                    (group, rate, places, [parameters[place].detach() for place in places], *slots)
+                )
+
+    def step(self, parameters: list[Any], gradients: list[th.Tensor], skip: th.Tensor) -> None:
+        """Apply the gradients, unless ``skip`` is 1. Passing the same list of parameters saves time."""
+        if parameters is not self._parameters:
+            self._sort_into_groups(parameters)
+        for group, rate, places, weights, means, squares, steps in self._groups:
+            th._foreach_add_(steps, _ONE if skip.is_cpu else 1)  # type: ignore[arg-type]
+            kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
+            kernel(
+                weights,
+                [gradients[place] for place in places],
+                means,
+                squares,
+                [],
+                steps,
+                lr=rate,
+                beta1=float(group["betas"][0]),
+                beta2=float(group["betas"][1]),
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=False,
+                found_inf=skip,
+            )

@@ -1,0 +1,90 @@
+"""Double and Dueling DQN."""
+
+from typing import Any, ClassVar
+
+import torch as th
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_double_dueling import policies, td
+from sb3_double_dueling.base import DoubleDuelingBase
+from sb3_double_dueling.schedules import ExponentialSchedule
+
+
+class DoubleDuelingDQN(DoubleDuelingBase, DQN):
+    """SB3's DQN with a Double target (van Hasselt et al. 2016) and a dueling head (Wang et al. 2016).
+
+    It takes ``DQN``'s arguments, in the same order and with the same defaults, and these:
+
+    :param double: Whether the online network picks the next action, for the target network to score.
+    :param dueling: Whether the network learns Q as V + A - mean(A).
+    :param loss: "huber" or "mse".
+    :param exploration_schedule: Epsilon as a function of the progress remaining, or an
+        ``ExponentialSchedule``. It replaces the other ``exploration_*`` arguments.
+    :param prioritized_replay: Whether to sample transitions in proportion to their TD error.
+    :param priority_alpha: The exponent on the priorities; 0 samples uniformly.
+    :param priority_beta: The exponent on the importance weights, or a schedule of it. By default it
+        rises from 0.4 to 1 over the run.
+    :param action_masking: Whether to play and bootstrap from only what ``env.action_masks()`` allows.
+    :param noisy: Whether to explore with noisy dense layers, on top of epsilon.
+    :param compile: Whether to compile the update (CPU) or record it (CUDA). "auto" does so when the
+        run is long enough to pay for it.
+    :param mixed_precision: Whether updates use bfloat16, on devices that have it.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": policies.MlpPolicy,
+        "CnnPolicy": policies.CnnPolicy,
+        "MultiInputPolicy": policies.MultiInputPolicy,
+    }
+    _net_name = "q_net"
+    _has_quantiles = False
+
+    def __init__(
+        self,
+        policy: str | type[DQNPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = 1e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 32,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 10_000,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float | None = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        double: bool = True,
+        dueling: bool = True,
+        loss: str = "huber",
+        exploration_schedule: Schedule | ExponentialSchedule | None = None,
+        prioritized_replay: bool = False,
+        priority_alpha: float = 0.6,
+        priority_beta: float | Schedule | None = None,
+        action_masking: bool = False,
+        noisy: bool = False,
+        compile: bool | str = "auto",
+        mixed_precision: bool = False,
+    ) -> None:
+        self._initialize(DQN, dict(locals()))
+
+    def _loss(self) -> td.Loss:
+        return td.huber_loss if self.loss == "huber" else td.squared_loss

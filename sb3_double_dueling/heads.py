@@ -1,0 +1,76 @@
+"""The dueling head and the noisy layer."""
+
+import torch as th
+from torch import nn
+from torch.nn import functional as F
+
+
+class DuelingHead(nn.Module):
+    """Q = V + A - mean(A), for each atom (Wang et al. 2016).
+
+    :param value: The stream that gives one number per atom.
+    :param advantage: The stream that gives one number per atom and action.
+    :param n_atoms: 1 for DQN, the number of quantiles for QR-DQN.
+    :param split: How many of the input's units belong to V and how many to A. With None both streams
+        read all of them, and need hidden layers of their own.
+    :param trunk_grad_scale: Multiplies the gradient that the streams pass back.
+    """
+
+    def __init__(
+        self,
+        value: nn.Module,
+        advantage: nn.Module,
+        n_atoms: int = 1,
+        split: tuple[int, int] | None = None,
+        trunk_grad_scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.value = value
+        self.advantage = advantage
+        self.n_atoms = n_atoms
+        self.split = split
+        self.trunk_grad_scale = trunk_grad_scale
+
+    def forward(self, hidden: th.Tensor) -> th.Tensor:
+        """(batch, atoms * actions), the shape of the linear layer that this replaces."""
+        if self.trunk_grad_scale != 1.0 and hidden.requires_grad:
+            hidden = hidden.detach() + self.trunk_grad_scale * (hidden - hidden.detach())
+        for_value, for_advantage = hidden.split_with_sizes(self.split, 1) if self.split else (hidden, hidden)
+        value, advantage = self.value(for_value), self.advantage(for_advantage)
+        if self.n_atoms > 1:
+            value, advantage = value.unsqueeze(2), th.unflatten(advantage, 1, (self.n_atoms, -1))
+        return (value - advantage.mean(dim=-1, keepdim=True) + advantage).flatten(1)
+
+
+class NoisyLinear(nn.Module):
+    """A linear layer with factorised Gaussian noise on its parameters (Fortunato et al. 2018).
+
+    Each call in training mode draws new noise. In evaluation mode there is none.
+
+    :param layer: The layer whose parameters become the means.
+    :param sigma: The initial noise, before it is divided by the root of the fan-in.
+    """
+
+    def __init__(self, layer: nn.Linear, sigma: float = 0.5) -> None:
+        super().__init__()
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.weight, self.bias = layer.weight, layer.bias
+        self.weight_sigma = nn.Parameter(th.full_like(layer.weight, sigma / layer.in_features**0.5))
+        self.bias_sigma = nn.Parameter(th.full_like(layer.bias, sigma / layer.in_features**0.5))
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        if not self.training:
+            return F.linear(inputs, self.weight, self.bias)
+        noise = th.randn(self.in_features + self.out_features, device=inputs.device)
+        noise_in, noise_out = noise.abs().sqrt().copysign(noise).split_with_sizes(self.weight.shape[::-1])
+        weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
+        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
+
+
+def add_noise(module: nn.Module) -> None:
+    """Replace every linear layer inside ``module`` with a noisy one."""
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, NoisyLinear(child))
+        else:
+            add_noise(child)

@@ -1,0 +1,27 @@
+"""Opening a saved model without knowing its class."""
+
+import torch as th
+from stable_baselines3.common.type_aliases import GymEnv
+
+from sb3_double_dueling.archive import Contents, reading
+from sb3_double_dueling.dqn import DoubleDuelingDQN
+from sb3_double_dueling.files import PathOrFile, open_to_load
+from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
+
+
+def load_model(
+    path: PathOrFile, env: GymEnv | str | None = None, device: th.device | str = "auto"
+) -> DoubleDuelingDQN | DoubleDuelingQRDQN:
+    """Load a model of ours, SB3's ``DQN`` or sb3-contrib's ``QRDQN`` as our class of its kind.
+
+    :param path: A saved model or a checkpoint.
+    :param env: The env to go on with. A model that only predicts needs none.
+    :param device: Where the networks go.
+    """
+    with open_to_load(path, ".zip") as file, reading(path, "a saved model"):
+        has_quantiles = Contents(file, path).has_quantiles
+    return (
+        DoubleDuelingQRDQN.load(path, env, device)
+        if has_quantiles
+        else DoubleDuelingDQN.load(path, env, device)
+    )

@@ -1,0 +1,127 @@
+"""The policies behind ``"MlpPolicy"``, ``"CnnPolicy"`` and ``"MultiInputPolicy"``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium import spaces
+from sb3_contrib.qrdqn import policies as qrdqn_policies
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.dqn import policies as dqn_policies
+
+from sb3_double_dueling.extractors import MultiInputExtractor, SmallCNN, fits_nature_cnn
+from sb3_double_dueling.networks import QNetwork, QuantileNetwork, SavesAtomically
+
+
+class ValuePolicy(SavesAtomically):
+    """Takes the stock policy's arguments, and these. The algorithm sets the first two.
+
+    :param dueling: Whether Q = V + A - mean(A).
+    :param noisy: Whether the dense layers after the features are noisy.
+    :param stream_arch: Hidden layers of each dueling stream, after all of ``net_arch``. They take the
+        place of a built-in CNN's dense layer. By default the streams share out the units of the last
+        dense layer, which keeps the parameter count within 10% of the plain net's.
+    :param trunk_grad_scale: Multiplies the gradient that the streams of ``stream_arch`` pass back.
+    """
+
+    net_args: dict[str, Any]
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        *args: Any,
+        dueling: bool = True,
+        noisy: bool = False,
+        stream_arch: Sequence[int] | None = None,
+        trunk_grad_scale: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        self.head_options = {
+            "dueling": dueling,
+            "noisy": noisy,
+            "stream_arch": stream_arch,
+            "trunk_grad_scale": trunk_grad_scale,
+        }
+        if "features_extractor_class" not in kwargs:
+            kwargs = self._with_default_extractor(observation_space, kwargs)
+        if kwargs.get("features_extractor_class") is SmallCNN and not args and kwargs.get("net_arch") is None:
+            kwargs["net_arch"] = []  # as for NatureCNN, which also ends in a dense layer
+        super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
+
+    def _with_default_extractor(self, space: spaces.Space, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Choose a small CNN where the stock extractor would crash."""
+        options = kwargs.get("features_extractor_kwargs") or {}
+        normalized = options.get("normalized_image", not kwargs.get("normalize_images", True))
+        stock = self._stock_extractor
+        if stock is NatureCNN and not fits_nature_cnn(space, normalized):
+            options = {key: value for key, value in options.items() if key != "normalized_image"}
+            return kwargs | {"features_extractor_class": SmallCNN, "features_extractor_kwargs": options}
+        if stock is CombinedExtractor and isinstance(space, spaces.Dict):
+            images = [part for part in space.values() if is_image_space(part, normalized_image=normalized)]
+            if not all(fits_nature_cnn(image, normalized) for image in images):
+                options = options | {"normalized_image": normalized}
+                return kwargs | {
+                    "features_extractor_class": MultiInputExtractor,
+                    "features_extractor_kwargs": options,
+                }
+        return kwargs
+
+    _stock_extractor: type | None = None
+
+    def _network_arguments(self) -> dict[str, Any]:
+        return self._update_features_extractor(self.net_args) | self.head_options
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | self.head_options
+
+
+class MlpPolicy(ValuePolicy, dqn_policies.DQNPolicy):
+    """The policy of ``DoubleDuelingDQN`` for vectors."""
+
+    def make_q_net(self) -> QNetwork:
+        return QNetwork(**self._network_arguments()).to(self.device)
+
+
+class CnnPolicy(MlpPolicy, dqn_policies.CnnPolicy):
+    """The policy of ``DoubleDuelingDQN`` for images and grids of any size."""
+
+    _stock_extractor = NatureCNN
+
+
+class MultiInputPolicy(MlpPolicy, dqn_policies.MultiInputPolicy):
+    """The policy of ``DoubleDuelingDQN`` for Dict observations."""
+
+    _stock_extractor = CombinedExtractor
+
+
+class QuantileMlpPolicy(ValuePolicy, qrdqn_policies.QRDQNPolicy):
+    """The policy of ``DoubleDuelingQRDQN`` for vectors."""
+
+    def make_quantile_net(self) -> QuantileNetwork:
+        return QuantileNetwork(**self._network_arguments()).to(self.device)
+
+
+class QuantileCnnPolicy(QuantileMlpPolicy, qrdqn_policies.CnnPolicy):
+    """The policy of ``DoubleDuelingQRDQN`` for images and grids of any size."""
+
+    _stock_extractor = NatureCNN
+
+
+class QuantileMultiInputPolicy(QuantileMlpPolicy, qrdqn_policies.MultiInputPolicy):
+    """The policy of ``DoubleDuelingQRDQN`` for Dict observations."""
+
+    _stock_extractor = CombinedExtractor
+
+
+#: For each stock policy, ours that builds the same network when ``dueling`` is off.
+COUNTERPARTS: dict[type, type[ValuePolicy]] = {
+    dqn_policies.DQNPolicy: MlpPolicy,
+    dqn_policies.CnnPolicy: CnnPolicy,
+    dqn_policies.MultiInputPolicy: MultiInputPolicy,
+    qrdqn_policies.QRDQNPolicy: QuantileMlpPolicy,
+    qrdqn_policies.CnnPolicy: QuantileCnnPolicy,
+    qrdqn_policies.MultiInputPolicy: QuantileMultiInputPolicy,
+}

@@ -1,0 +1,264 @@
+"""The default replay buffer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_double_dueling.batch import Batch, for_each
+from sb3_double_dueling.files import check_format_version
+from sb3_double_dueling.replay.priorities import PrioritizedSampler
+from sb3_double_dueling.replay.stores import make_store
+
+FORMAT_VERSION = 1
+#: Uniform batches are gathered together up to this size, which shares out NumPy's cost per call.
+GATHER_BYTES = 1 << 18
+_COLUMNS = ("actions", "rewards", "dones", "timeouts", "continues", "next_masks")
+
+
+class TransitionBuffer(ReplayBuffer):
+    """SB3's ``ReplayBuffer`` with n-step returns, priorities, action masks and frames stored once.
+
+    It holds single steps and sums them when sampled, so ``n_steps`` and ``gamma`` may change at any time.
+    The model keeps both equal to its own.
+
+    :param optimize_memory_usage: Has no effect: equal frames are always shared.
+    :param handle_timeout_termination: Whether a truncated episode is bootstrapped from its last state.
+    :param n_steps: The most rewards that a return sums.
+    :param gamma: The discount.
+    """
+
+    observation_space: Any
+    action_space: spaces.Discrete
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+    ) -> None:
+        # ReplayBuffer.__init__ would allocate the arrays that the stores replace.
+        BaseBuffer.__init__(
+            self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
+        )
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = n_steps, gamma
+        self._allocate()
+
+    def _allocate(self) -> None:
+        shape = (self.buffer_size, self.n_envs)
+        space = self.observation_space
+        parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        self._stores = {key: make_store(*shape, part) for key, part in parts.items()}
+        self._observation_bytes = sum(
+            np.prod(part.shape, dtype=int) * part.dtype.itemsize for part in parts.values()
+        )
+        self.actions = np.zeros((*shape, 1), np.int64)
+        self.rewards, self.dones, self.timeouts = (np.zeros(shape, np.float32) for _ in range(3))
+        #: Whether the next row holds the next step of the same episode.
+        self.continues = np.zeros(shape, bool)
+        #: The legal actions after each step, all False where they are not known. None without masking.
+        self.next_masks: np.ndarray | None = None
+        self.sampler: PrioritizedSampler | None = None
+        self._open = False
+
+    def _by_key(self, values: dict[Any, Any]) -> Any:
+        return values.get(None, values)
+
+    @property
+    def observations(self) -> Any:  # type: ignore[override]
+        return self._by_key({key: store.observations for key, store in self._stores.items()})
+
+    @property
+    def next_observations(self) -> Any:  # type: ignore[override]
+        return self._by_key({key: store.next_observations for key, store in self._stores.items()})
+
+    def add(
+        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]
+    ) -> None:
+        row = self.pos
+        joined: Any = self._open
+        for key, store in self._stores.items():
+            now, then = (obs, next_obs) if key is None else (obs[key], next_obs[key])
+            joined = store.write(row, np.asarray(now), np.asarray(then)) & joined
+        # A jump in the observation is a boundary even if nobody announced it.
+        self.continues[row - 1] = joined
+        self.continues[row] = False
+        self.actions[row, :, 0] = np.asarray(action).ravel()
+        self.rewards[row] = reward
+        self.dones[row] = done
+        ended = self.dones[row].tolist()
+        if any(ended):
+            self._open = np.logical_not(ended)
+            truncated = [info.get("TimeLimit.truncated", False) for info in infos]
+            self.timeouts[row] = self.handle_timeout_termination and truncated
+        else:
+            self._open = True
+            self.timeouts[row] = 0
+        if self.next_masks is not None:
+            self.next_masks[row] = False
+        if self.sampler is not None:
+            self.sampler.add(row * self.n_envs, (row + 1) * self.n_envs)
+        self.pos = (row + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def set_next_masks(self, masks: np.ndarray) -> None:
+        """Record the legal actions at the ``next_obs`` of the last :meth:`add`."""
+        if self.next_masks is None:
+            self.next_masks = np.zeros((self.buffer_size, self.n_envs, int(self.action_space.n)), bool)
+        self.next_masks[self.pos - 1] = masks
+
+    def end_episodes(self) -> None:
+        """Note that the envs were reset: no return runs from the newest row into the next."""
+        self._open = False
+
+    def reset(self) -> None:
+        super().reset()
+        alpha = self.sampler.alpha if self.sampler else None
+        self._allocate()
+        self.prioritize(alpha)
+
+    def prioritize(self, alpha: float | None) -> None:
+        """Make :meth:`prioritized_batch` draw with this exponent. None drops the priorities."""
+        old = self.sampler
+        if alpha is None:
+            self.sampler = None
+        elif old is None or old.alpha != alpha:
+            priorities = self.priorities() if old else (np.ones(self.size() * self.n_envs, np.float32), 1.0)
+            self.sampler = PrioritizedSampler(self.buffer_size * self.n_envs, alpha)
+            self.sampler.restore(*priorities)
+
+    def priorities(self) -> tuple[np.ndarray, float]:
+        """The priority of each filled slot, and the highest so far. Needs :meth:`prioritize`."""
+        assert self.sampler is not None
+        self.sampler.flush()
+        return self.sampler.priorities[: self.size() * self.n_envs], self.sampler.max_priority
+
+    def _last_steps(
+        self, slots: np.ndarray, env: VecNormalize | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the return from each slot: its last slot, its sum, and gamma to its length."""
+        if self.n_steps == 1:
+            return slots, self._normalize_reward(self.rewards.take(slots), env), np.float32(self.gamma)  # type: ignore[return-value]
+        ahead = (slots + self.n_envs * np.arange(self.n_steps)[:, None]) % self.rewards.size
+        taken = np.ones(ahead.shape, bool)
+        np.logical_and.accumulate(self.continues.take(ahead[:-1]), out=taken[1:])
+        lengths = taken.sum(axis=0)
+        powers = (self.gamma ** np.arange(self.n_steps + 1.0)).astype(np.float32)
+        rewards = self._normalize_reward(self.rewards.take(ahead), env) * taken
+        last = (slots + self.n_envs * (lengths - 1)) % self.rewards.size
+        return last, np.einsum("i,ij->j", powers[:-1], rewards), powers[lengths]
+
+    def read(self, slots: np.ndarray, following: bool) -> Any:
+        """The observations in these slots (``row * n_envs + env``), or those that followed them."""
+        return self._by_key({key: store.read(slots, following) for key, store in self._stores.items()})
+
+    def _tensors(self, slots: np.ndarray, following: bool, env: VecNormalize | None) -> Any:
+        obs = self.read(slots, following)
+        if env is not None and env.norm_obs:
+            obs = env.normalize_obs(obs)
+        return for_each(th.from_numpy, obs)
+
+    def _batch(self, slots: np.ndarray, env: VecNormalize | None, weights: np.ndarray | None = None) -> Batch:
+        last, returns, powers = self._last_steps(slots, env)
+        discounts = (self.dones.take(last) <= self.timeouts.take(last)) * powers
+        masks = None
+        if self.next_masks is not None:
+            masks = self.next_masks.reshape(self.rewards.size, -1).take(last, axis=0)
+            unknown = ~masks.any(axis=1)
+            masks[unknown] = True
+            # Any guess at an unknown mask could bootstrap from an illegal action.
+            usable = ~unknown | (discounts == 0)
+            weights = usable.astype(np.float32) if weights is None else usable * weights
+        actions = self.actions.take(slots)
+        return Batch(
+            self._tensors(slots, False, env),
+            th.from_numpy(actions - self.action_space.start if self.action_space.start else actions),
+            th.from_numpy(returns),
+            self._tensors(last, True, env),
+            th.from_numpy(discounts),
+            None if weights is None else th.from_numpy(weights),
+            None if masks is None else th.from_numpy(masks),
+        )
+
+    def _n_filled(self) -> int:
+        if self.size() == 0:
+            raise ValueError(
+                "The replay buffer is empty. Collect steps with learn() before sampling from it."
+            )
+        return self.size() * self.n_envs
+
+    def uniform_batches(
+        self, count: int, batch_size: int, env: VecNormalize | None = None
+    ) -> Iterator[Batch]:
+        """``count`` batches on the CPU. Do not add to the buffer before the last one."""
+        at_once = max(1, GATHER_BYTES // (batch_size * self._observation_bytes))
+        for done in range(0, count, at_once):
+            n_batches = min(at_once, count - done)
+            gathered = self._batch(np.random.randint(0, self._n_filled(), n_batches * batch_size), env)
+            yield from gathered.split(batch_size) if n_batches > 1 else (gathered,)
+
+    def prioritized_batch(
+        self, batch_size: int, beta: float, env: VecNormalize | None = None
+    ) -> tuple[Batch, np.ndarray]:
+        """A weighted batch on the CPU, and its slots for ``sampler.update``. Needs :meth:`prioritize`."""
+        assert self.sampler is not None
+        self._n_filled()
+        slots, weights = self.sampler.sample(batch_size, beta)
+        return self._batch(slots, env, weights), slots
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """A uniform sample in SB3's form, which has no place for weights or masks."""
+        self._n_filled()
+        return BaseBuffer.sample(self, batch_size, env)
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        slots = batch_inds * self.n_envs + np.random.randint(0, self.n_envs, len(batch_inds))
+        last, returns, powers = self._last_steps(slots, env)
+        terminated = self.dones.take(last) * (1 - self.timeouts.take(last))
+        columns = (self.actions.take(slots), terminated, returns, np.full_like(returns, powers))
+        actions, dones, rewards, discounts = (
+            th.from_numpy(column[:, None]).to(self.device) for column in columns
+        )
+        obs, next_obs = (
+            for_each(lambda part: part.to(self.device), self._tensors(*where, env))
+            for where in ((slots, False), (last, True))
+        )
+        samples: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
+        return samples(obs, actions, next_obs, dones, rewards, discounts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The filled rows as plain data, which names no class of this package."""
+        state, n_rows = vars(self).copy(), self.size()
+        state.update({name: state[name][:n_rows] for name in _COLUMNS if state[name] is not None})
+        state["_stores"] = {key: store.dump(n_rows) for key, store in self._stores.items()}
+        state["sampler"] = (self.sampler.alpha, *self.priorities()) if self.sampler else None
+        return state | {"format_version": FORMAT_VERSION, "device": str(self.device)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_format_version(state.pop("format_version"), FORMAT_VERSION, "This replay buffer")
+        vars(self).update(state, device=th.device(state["device"]))
+        self._allocate()
+        self._open = state["_open"]
+        for name in _COLUMNS:
+            if state[name] is not None:
+                column = np.zeros((self.buffer_size, *state[name].shape[1:]), state[name].dtype)
+                column[: self.size()] = state[name]
+                setattr(self, name, column)
+        for key, store in self._stores.items():
+            store.restore(state["_stores"][key])
+        if state["sampler"] is not None:
+            self.sampler = PrioritizedSampler(self.buffer_size * self.n_envs, state["sampler"][0])
+            self.sampler.restore(*state["sampler"][1:])

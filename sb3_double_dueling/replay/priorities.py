@@ -1,0 +1,98 @@
+"""Proportional prioritized sampling (Schaul et al. 2016)."""
+
+import numpy as np
+
+#: Added to each TD error, so that no transition becomes impossible to draw.
+MIN_PRIORITY = 1e-6
+# A wide, shallow tree needs a few NumPy calls per batch, where a binary one needs a few per level.
+FAN_OUT = 32
+MAX_ROOTS = 1024
+
+
+class SumTree:
+    """Non-negative weights, with batched updates and batched search by cumulative weight."""
+
+    def __init__(self, size: int) -> None:
+        depth = 0
+        while size > MAX_ROOTS * FAN_OUT**depth:
+            depth += 1
+        n_roots = -(-size // FAN_OUT**depth)
+        #: From the leaves up to the roots.
+        self.levels = [np.zeros(n_roots * FAN_OUT**level) for level in range(depth, -1, -1)]
+
+    def set(self, leaves: np.ndarray, weights: np.ndarray | float) -> None:
+        self.levels[0][leaves] = weights
+        nodes = leaves
+        for children, parents in zip(self.levels, self.levels[1:], strict=False):
+            nodes = nodes // FAN_OUT
+            # Summed afresh: adding differences would let rounding errors build up.
+            parents[nodes] = np.einsum("ij->i", children.reshape(-1, FAN_OUT).take(nodes, axis=0))
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The leaves at which the cumulative weight reaches each fraction, in (0, 1], of the total."""
+        bounds = np.zeros(len(self.levels[-1]) + 1)
+        self.levels[-1].cumsum(out=bounds[1:])
+        mass = fractions * bounds[-1]
+        nodes = bounds.searchsorted(mass) - 1
+        mass -= bounds[nodes]
+        samples = np.arange(len(nodes))
+        bounds = np.zeros((len(nodes), FAN_OUT + 1))
+        for level in self.levels[-2::-1]:
+            level.reshape(-1, FAN_OUT).take(nodes, axis=0).cumsum(axis=1, out=bounds[:, 1:])
+            np.minimum(mass, bounds[:, -1], out=mass)  # rounding must not lead to an empty leaf
+            child = (bounds[:, 1:] >= mass[:, None]).argmax(axis=1)
+            mass -= bounds[samples, child]
+            nodes = nodes * FAN_OUT + child
+        return nodes
+
+
+class PrioritizedSampler:
+    """Draws slot i with a chance proportional to ``priority[i] ** alpha``.
+
+    :param size: The number of slots.
+    :param alpha: 0 draws uniformly, 1 in full proportion to the TD error.
+    """
+
+    def __init__(self, size: int, alpha: float) -> None:
+        self.priorities = np.zeros(size, np.float32)
+        self.max_priority = 1.0
+        self.alpha = alpha
+        self._tree = SumTree(size)
+        self._new: list[int] = []
+
+    def add(self, start: int, stop: int) -> None:
+        """Give new slots the highest priority so far, so that each is soon drawn."""
+        self._new += range(start, stop)
+        if len(self._new) > 4096:
+            self.flush()
+
+    def flush(self) -> None:
+        """Enter the new slots. Doing so once per batch is cheaper than once per step."""
+        if self._new:
+            self._set(np.array(self._new), np.float32(self.max_priority))
+            self._new = []
+
+    def _set(self, slots: np.ndarray, priorities: np.ndarray | np.float32) -> None:
+        self.priorities[slots] = priorities
+        self._tree.set(slots, self.priorities[slots].astype(np.float64) ** self.alpha)
+
+    def restore(self, priorities: np.ndarray, max_priority: float) -> None:
+        """Set the priorities of the first slots."""
+        self.max_priority = max_priority
+        for start in range(0, len(priorities), 65536):
+            part = priorities[start : start + 65536]
+            self._set(np.arange(start, start + len(part)), part)
+
+    def sample(self, batch_size: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
+        """Slots, one from each equal share of the total, and importance weights whose largest is 1."""
+        self.flush()
+        slots = self._tree.find((np.arange(1, batch_size + 1) - np.random.rand(batch_size)) / batch_size)
+        chances = self._tree.levels[0][slots]
+        return slots, ((chances.min() / chances) ** beta).astype(np.float32)
+
+    def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
+        """Set priorities from absolute TD errors. A batch with a non-finite error is passed over."""
+        largest = float(errors.max())
+        if largest < np.inf:
+            self.max_priority = max(self.max_priority, largest + MIN_PRIORITY)
+            self._set(slots, errors + MIN_PRIORITY)

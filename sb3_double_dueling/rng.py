@@ -1,0 +1,27 @@
+"""The state of the global random number generators."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch as th
+
+
+def get_rng_state(device: th.device) -> dict[str, Any]:
+    """Python's, NumPy's and torch's state, and that of ``device`` if it is a CUDA GPU."""
+    cuda = th.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": th.get_rng_state().numpy(),
+        "cuda": cuda,
+    }
+
+
+def set_rng_state(state: dict[str, Any], device: th.device) -> None:
+    """Restore what :func:`get_rng_state` gave, perhaps for another device."""
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    th.set_rng_state(th.tensor(state["torch"]))
+    if device.type == "cuda" and state["cuda"] is not None:
+        th.cuda.set_rng_state(th.tensor(state["cuda"]), device)

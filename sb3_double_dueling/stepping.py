@@ -1,0 +1,125 @@
+"""Stepping the training env: quickly, and without losing what SB3's wrappers overwrite."""
+
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+
+from sb3_double_dueling.batch import for_each
+from sb3_double_dueling.env_access import call_on_env
+
+StepResult = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
+_IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+
+
+class NonFiniteError(ValueError):
+    """A NaN or an infinity was stopped before it reached the buffer, the statistics or the weights."""
+
+
+def _is_finite(values: Any) -> bool:
+    if isinstance(values, dict):
+        return all(map(_is_finite, values.values()))
+    if values.dtype.kind != "f":
+        return True
+    # For a few numbers, Python is several times faster than a NumPy reduction.
+    return (
+        math.isfinite(sum(values.ravel().tolist())) if values.size <= 64 else bool(np.isfinite(values).all())
+    )
+
+
+def check_finite(values: Any, what: str, env: VecEnv, step: int) -> None:
+    """Raise :class:`NonFiniteError` unless these values, one per env, are all finite."""
+    if not _is_finite(values):
+        parts = values.values() if isinstance(values, dict) else [values]
+        index = next(
+            (i for i in range(env.num_envs) if not all(np.isfinite(part[i]).all() for part in parts)), 0
+        )
+        name = call_on_env(env, index, lambda one: str(one.unwrapped)) or type(env.unwrapped).__name__
+        raise NonFiniteError(
+            f"Env {index} ({name}) gave a non-finite {what} at step {step}. It was not stored and the "
+            "weights are intact. Mend the env, then call learn() again."
+        )
+
+
+def with_final_observations(obs: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
+    """The states that a step led to: ``obs`` shows the next episode's first state where one ended."""
+    ended = [index for index, done in enumerate(dones.tolist()) if done]
+    if ended:
+        obs = for_each(np.array, obs)
+    for index in ended:
+        final = infos[index].get("terminal_observation")
+        if isinstance(final, dict):
+            for key, part in obs.items():
+                part[index] = final[key]
+        elif final is not None:
+            obs[index] = final
+    return obs
+
+
+class Stepper:
+    """Steps ``env`` as ``env.step`` does. The hooks that it needs are in place only during a step."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self.env, self._base = env, env.unwrapped
+        self._step_number = 0
+        #: Under VecNormalize, the last step before it was scaled and clipped: the observations, the
+        #: states that the step led to, and the rewards.
+        self.raw: tuple[Any, Any, np.ndarray] | None = None
+        is_stock = type(self._base).step_wait is DummyVecEnv.step_wait and "step_wait" not in vars(self._base)
+        wait: dict[VecEnv, Callable[[], StepResult]] = {self._base: self._step_dummy} if is_stock else {}
+        if (normalizer := unwrap_vec_normalize(env)) is not None:
+            self._step_below_normalizer = wait.get(normalizer.venv, normalizer.venv.step_wait)
+            wait[normalizer.venv] = self._tap
+        self._hooks = [(vars(layer), hook, vars(layer).get("step_wait")) for layer, hook in wait.items()]
+        self.note_reset()
+
+    def note_reset(self) -> None:
+        self._reset_info = self._base.reset_infos[0]
+
+    def was_reset_by_others(self) -> bool:
+        """Whether something, such as an ``EvalCallback`` on the training env, reset it since our step."""
+        return self._base.reset_infos[0] is not self._reset_info
+
+    def step(self, actions: np.ndarray, step_number: int) -> StepResult:
+        self._step_number = step_number
+        for attributes, hook, _ in self._hooks:
+            attributes["step_wait"] = hook
+        try:
+            return self.env.step(actions)
+        finally:
+            self._reset_info = self._base.reset_infos[0]
+            for attributes, _, own in self._hooks:
+                del attributes["step_wait"]
+                if own is not None:
+                    attributes["step_wait"] = own
+
+    def _tap(self) -> StepResult:
+        obs, rewards, dones, infos = result = self._step_below_normalizer()
+        self.raw = (obs, with_final_observations(obs, dones, infos), rewards)
+        # One NaN would stay in the running statistics for good.
+        for values, what in ((rewards, "reward"), (obs, "observation")):
+            check_finite(values, what, self.env, self._step_number)
+        return result
+
+    def _step_dummy(self) -> StepResult:
+        """``DummyVecEnv.step_wait``, whose deep copies take longer than a small env's step."""
+        venv: Any = self._base
+        infos = []
+        for index, env in enumerate(venv.envs):
+            obs, venv.buf_rews[index], terminated, truncated, info = env.step(venv.actions[index])
+            venv.buf_infos[index] = info
+            venv.buf_dones[index] = terminated or truncated
+            info["TimeLimit.truncated"] = truncated and not terminated
+            if terminated or truncated:
+                info["terminal_observation"] = obs
+            infos.append(
+                {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
+            )
+            if terminated or truncated:
+                obs, venv.reset_infos[index] = env.reset()
+            venv._save_obs(index, obs)
+        obs = {key: part.copy() for key, part in venv.buf_obs.items()}
+        return obs.get(None, obs), venv.buf_rews.copy(), venv.buf_dones.copy(), infos
