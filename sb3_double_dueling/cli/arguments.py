@@ -1,0 +1,70 @@
+"""Options that ``train``, ``gap`` and ``watch`` share."""
+
+import argparse
+from collections.abc import Callable
+from itertools import chain, count
+from pathlib import Path
+
+from sb3_double_dueling.cli.options import add_config_arguments
+
+# The gap plays this many streams by default. With an env for each, they share every network pass.
+GAP_ENVS = 10
+
+
+def whole_number(low: int, high: int = 10**12) -> Callable[[str], int]:
+    """An argparse type that takes 100000, 100_000 and 1e5 alike."""
+
+    def number(text: str) -> int:
+        value = float(text)
+        if not value.is_integer() or not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"give a whole number from {low} to {high:,}, not {text!r}")
+        return int(value)
+
+    return number
+
+
+seed_number = whole_number(0, 2**31 - 1)
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", type=device, default="auto", help="auto (the default), cpu, cuda, ...")
+
+
+def device(text: str) -> str:
+    if text != "auto":
+        import torch
+
+        try:
+            torch.empty(0, device=text)
+        except (RuntimeError, AssertionError) as error:
+            raise argparse.ArgumentTypeError(f"cannot use {text!r}: {error}") from error
+    return text
+
+
+def add_saved_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that ``SavedAgent.open`` reads."""
+    parser.add_argument("model", type=Path, help="a .zip of ours, DQN's or QRDQN's, or a run folder")
+    parser.add_argument("env", nargs="?", help="an env id (default: the one that the model was trained on)")
+    parser.add_argument("--seed", type=seed_number, default=0, help="the env's seed (default: 0)")
+    parser.add_argument(
+        "--vec-normalize",
+        metavar="FILE",
+        help="saved VecNormalize statistics, or `none` (default: those saved with the model)",
+    )
+    parser.add_argument("--force", action="store_true", help="replace the output file if it exists")
+    add_device_argument(parser)
+    add_config_arguments(parser)
+
+
+def check_output(path: Path, suffixes: tuple[str, ...], force: bool) -> None:
+    """Refuse an output file before the work that would fill it."""
+    if path.suffix.lower() not in suffixes:
+        raise ValueError(f"The name of {path} must end in {' or '.join(suffixes)}.")
+    if path.exists() and not force:
+        raise ValueError(f"{path} exists. Choose another name, or replace it with --force.")
+
+
+def unused_path(path: Path) -> Path:
+    """``path``, or the first of ``name_2``, ``name_3``, ... that is free."""
+    numbered = (path.with_stem(f"{path.stem}_{number}") for number in count(2))
+    return next(candidate for candidate in chain([path], numbered) if not candidate.exists())

@@ -1,0 +1,37 @@
+"""Say whether a saved model overestimates its returns, and plot predicted against realized."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from sb3_double_dueling.cli.arguments import GAP_ENVS, add_saved_model_arguments, check_output, unused_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_saved_model_arguments(parser)
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="a .png, .svg or .pdf (default: a new .png beside the model)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from sb3_double_dueling.cli.saved import SavedAgent
+    from sb3_double_dueling.files import atomic_write
+    from sb3_double_dueling.gap import measure_prediction_gap
+    from sb3_double_dueling.gap.plot import calibration_figure
+
+    if args.plot:
+        check_output(args.plot, (".png", ".svg", ".pdf"), args.force)
+    agent = SavedAgent.open(args)
+    print(f"Measuring on {agent.describe_env()}")
+    result = measure_prediction_gap(agent.model, partial(agent.make_env, args.seed, GAP_ENVS), seed=args.seed)
+    print(result.summary())
+
+    plot = args.plot or unused_path(agent.path.with_name(f"{agent.path.name.removesuffix('.zip')}_gap.png"))
+    with atomic_write(plot) as file:
+        calibration_figure(result).savefig(file, format=plot.suffix[1:], dpi=150)
+    print(f"Wrote {plot}")
+    return 0

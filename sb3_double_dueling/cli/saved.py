@@ -1,0 +1,189 @@
+"""A saved model, together with the env set-up that it was trained under."""
+
+import argparse
+import io
+import json
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from stable_baselines3.common.preprocessing import get_obs_shape
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_double_dueling.cli.options import config_from_arguments
+from sb3_double_dueling.experiments.config import Config
+from sb3_double_dueling.experiments.hyperparams import as_list
+from sb3_double_dueling.files import atomic_write, open_to_load
+from sb3_double_dueling.loading import load_model
+
+MODEL = "model.zip"
+CONFIG = "config.json"
+STATISTICS = "vecnormalize.pkl"
+_ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack", "normalize")
+
+
+@dataclass(frozen=True)
+class SavedAgent:
+    """A model, and the means to build the env that it expects.
+
+    :param statistics: A pickled ``VecNormalize``, if the model was trained under one.
+    """
+
+    path: Path
+    model: Any
+    config: Config
+    statistics: bytes | None
+
+    @classmethod
+    def create(cls, folder: Path, model: Any, config: Config) -> "SavedAgent":
+        """Save a model with its config and statistics inside, so that a copy of that one file is enough."""
+        normalizer = model.get_vec_normalize_env()
+        statistics = None if normalizer is None else pickle.dumps(normalizer)
+        content = io.BytesIO()
+        model.save(content)
+        with zipfile.ZipFile(content, "a") as archive:
+            archive.writestr(CONFIG, json.dumps(config.to_dict()))
+            if statistics is not None:
+                archive.writestr(STATISTICS, statistics)
+                # Also where VecNormalize.load can read them.
+                with atomic_write(folder / STATISTICS) as file:
+                    file.write(statistics)
+        with atomic_write(folder / MODEL) as file:
+            file.write(content.getvalue())
+        return cls(folder / MODEL, model, config, statistics)
+
+    @classmethod
+    def open(cls, args: argparse.Namespace) -> "SavedAgent":
+        """Open what the options of ``add_saved_model_arguments`` name."""
+        path = args.model.expanduser()
+        if path.is_dir() and not Path(f"{path}.zip").is_file():
+            path /= MODEL
+        model = load_model(path, device=args.device)
+        record, statistics = _our_record(path) or _zoo_record(path) or ({}, None)
+        config = _config(args, record)
+        if args.vec_normalize is not None:
+            named = args.vec_normalize.lower() != "none"
+            statistics = Path(args.vec_normalize).expanduser().read_bytes() if named else None
+        elif statistics is None:
+            _refuse_missing_statistics(path, config, has_record=bool(record))
+        return cls(path, model, config, statistics)
+
+    def make_env(self, seed: int, n_envs: int = 1, render_mode: str | None = None) -> VecEnv:
+        """The env, wrapped as in training, with frozen statistics."""
+        env = self.config.updated({"normalize": False}).make_env(seed, n_envs, render_mode)
+        self._check_fit(env)
+        return env if self.statistics is None else _normalized(env, self.statistics)
+
+    def describe_env(self) -> str:
+        settings = {key: self.config.hyperparams.get(key) for key in _ENV_KEYS}
+        settings["normalize"] = self.statistics is not None
+        parts = [f"{key}={value}" for key, value in settings.items() if value]
+        return f"{self.config.env} ({', '.join(parts) or 'no wrappers, no normalisation'})"
+
+    def _check_fit(self, env: VecEnv) -> None:
+        # SB3 puts an image's channels first, so compare what the model would be given.
+        seen = self.model._wrap_env(env, verbose=0)
+        if _shapes(seen) != _shapes(self.model) or seen.action_space != self.model.action_space:
+            raise ValueError(
+                f"{self.path} takes observations of shape {_shapes(self.model)} and plays "
+                f"{self.model.action_space}, but {self.describe_env()} has {_shapes(seen)} and "
+                f"{seen.action_space}. Name the env that it was trained on, and any --env-arg, --wrapper "
+                "or --set frame_stack=N that it had."
+            )
+
+
+def _normalized(env: VecEnv, statistics: bytes) -> VecEnv:
+    problem = "The statistics are not in a file that VecNormalize.save wrote. Check --vec-normalize."
+    try:
+        normalizer = pickle.loads(statistics)
+    except Exception as error:  # Unpickling other bytes can raise anything.
+        raise ValueError(problem) from error
+    if not isinstance(normalizer, VecNormalize):
+        raise ValueError(problem)
+    if _shapes(normalizer) != _shapes(env):
+        raise ValueError(
+            f"The VecNormalize statistics are for observations of shape {_shapes(normalizer)}, not "
+            f"{_shapes(env)}. Give those of this model's training."
+        )
+    normalizer.set_venv(env)
+    normalizer.training = False
+    return normalizer
+
+
+def _shapes(owner: Any) -> Any:
+    return get_obs_shape(owner.observation_space)
+
+
+def _our_record(path: Path) -> tuple[dict[str, Any], bytes | None] | None:
+    with open_to_load(path, ".zip") as file, zipfile.ZipFile(file) as archive:
+        names = archive.namelist()
+        if CONFIG not in names:
+            return None
+        return json.loads(archive.read(CONFIG)), archive.read(STATISTICS) if STATISTICS in names else None
+
+
+class _ZooLoader(yaml.SafeLoader):
+    """Reads the OrderedDicts that rl_zoo3 dumps, and builds no other object."""
+
+
+_ZooLoader.add_constructor(
+    "tag:yaml.org,2002:python/object/apply:collections.OrderedDict",
+    lambda loader, node: dict(loader.construct_sequence(node, deep=True)[0]),  # type: ignore[arg-type]
+)
+_ZooLoader.add_constructor("tag:yaml.org,2002:python/tuple", _ZooLoader.construct_sequence)
+_ZooLoader.add_multi_constructor("tag:yaml.org,2002:python/", lambda loader, suffix, node: None)
+
+
+def _zoo_record(path: Path) -> tuple[dict[str, Any], bytes | None] | None:
+    """The set-up in the folder that rl_zoo3 writes beside a run's models."""
+    found = list(path.parent.glob("*/args.yml"))
+    if len(found) != 1 or not found[0].with_name("config.yml").is_file():
+        return None
+    folder = found[0].parent
+    try:
+        arguments, settings = (
+            yaml.load((folder / name).read_bytes(), _ZooLoader) for name in ("args.yml", "config.yml")
+        )
+        if arguments["env_kwargs"]:
+            settings["env_kwargs"] = arguments["env_kwargs"]
+        record = {"env": arguments["env"], "hyperparams": settings, "imports": arguments["gym_packages"]}
+    except (yaml.YAMLError, KeyError, TypeError) as error:
+        raise ValueError(f"Cannot read rl_zoo3's settings in {folder}: {error!r}") from error
+    statistics = folder / STATISTICS
+    return record, statistics.read_bytes() if statistics.is_file() else None
+
+
+def _config(args: argparse.Namespace, record: dict[str, Any]) -> Config:
+    """The recorded set-up, or else the bare env, with the command's options on top."""
+    env = args.env or record.get("env")
+    if env is None:
+        raise ValueError(f"{args.model} does not record its env. Give the env's id after it.")
+    options = vars(args) | {"env": env, "imports": [*record.get("imports", ()), *args.imports]}
+    if args.hyperparams is None:
+        settings = dict(record.get("hyperparams", {}))
+        if not record:
+            preset = config_from_arguments(argparse.Namespace(**options | {"overrides": [], "wrappers": []}))
+            # Atari is not played bare. Every other preset's settings are ours, not this model's.
+            settings = preset.hyperparams if "AtariWrapper" in str(preset.hyperparams) else {}
+        elif env != record["env"]:
+            settings.pop("env_kwargs", None)
+        options["hyperparams"] = {key: settings[key] for key in _ENV_KEYS if key in settings}
+    config = config_from_arguments(argparse.Namespace(**options))
+    # Repeating the training command's --wrapper must not apply it twice.
+    wrappers = as_list(config.hyperparams.get("env_wrapper"))
+    recorded = wrappers[: len(wrappers) - len(args.wrappers)]
+    added = [wrapper for wrapper in wrappers[len(recorded) :] if wrapper not in recorded]
+    return config.updated({"env_wrapper": recorded + added})
+
+
+def _refuse_missing_statistics(path: Path, config: Config, has_record: bool) -> None:
+    """A model that was trained on normalised data gives wrong answers without it, and no error."""
+    remedy = "Give them with --vec-normalize FILE, or say --vec-normalize none."
+    if config.hyperparams.get("normalize"):
+        raise ValueError(f"These settings use VecNormalize, but {path} has no statistics with it. {remedy}")
+    nearby = [file for file in sorted(path.parent.glob("*.pkl")) if "norm" in file.name.lower()]
+    if nearby and not has_record:
+        raise ValueError(f"{nearby[0]} may be the statistics that {path.name} was trained with. {remedy}")

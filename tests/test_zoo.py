@@ -1,0 +1,98 @@
+import re
+import sys
+
+import optuna
+import pytest
+import rl_zoo3
+import yaml
+from rl_zoo3.train import train
+
+from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, zoo
+from sb3_double_dueling.cli import main
+from sb3_double_dueling.experiments.config import load_config
+from sb3_double_dueling.experiments.sources import PRESETS
+
+QUICK = [
+    "-n",
+    "64",
+    "--eval-freq",
+    "-1",
+    "--seed",
+    "0",
+    "--hyperparams",
+    "learning_starts:48",
+    "buffer_size:99",
+]
+
+
+@pytest.fixture(autouse=True)
+def in_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("algo", "model_class", "env_id"),
+    [
+        ("dddqn", DoubleDuelingDQN, "MiniPong-v0"),
+        ("ddqrdqn", DoubleDuelingQRDQN, "MinAtar/Breakout-v1"),
+        ("dddqn", DoubleDuelingDQN, "FrozenLake-v1"),
+    ],
+)
+def test_train_uses_our_class_and_preset_and_enjoy_plays_it(algo, model_class, env_id, tmp_path, capsys):
+    assert main(["zoo", "train", "--algo", algo, "--env", env_id, *QUICK]) == 0
+    model = model_class.load(next(tmp_path.glob(f"logs/{algo}/*/*.zip")))
+    assert (model.double, model.dueling, model.num_timesteps) == (True, True, 64)
+    assert model.lr_schedule(1) == load_config(env_id, algo=algo).hyperparams.get("learning_rate", 1e-4)
+
+    assert (
+        main(["zoo", "enjoy", "--algo", algo, "--env", env_id, "-f", "logs", "--no-render", "-n", "400"]) == 0
+    )
+    assert re.search(r"\d+ Episodes\nMean reward", capsys.readouterr().out)
+
+
+def test_a_preset_can_be_named_as_the_conf_file(tmp_path):
+    main(["zoo", "train", "--algo", "ddqrdqn", "--env", "DrugDosing-v0", "--conf-file", "rainbow", *QUICK])
+    model = DoubleDuelingQRDQN.load(next(tmp_path.glob("logs/ddqrdqn/*/*.zip")))
+    assert (model.noisy, model.prioritized_replay, model.n_steps) == (True, True, 3)
+
+
+@pytest.mark.parametrize("algo", ["dddqn", "ddqrdqn"])
+def test_optimize_finishes_its_trials(algo):
+    study = ["--storage", "sqlite:///study.db", "--study-name", "s", "--n-trials", "2", "--no-optim-plots"]
+    options = ["--algo", algo, "--env", "MaxBiasMDP-v0", "--optimize", "--n-evaluations", "1"]
+    main(["zoo", "train", *options, *study, *QUICK, "learning_starts:62"])
+    trials = optuna.load_study(study_name="s", storage="sqlite:///study.db").trials
+    assert [trial.state for trial in trials] == [optuna.trial.TrialState.COMPLETE] * 2
+    assert ("n_quantiles" in trials[0].params) == (algo == "ddqrdqn")
+
+
+@pytest.mark.parametrize("algo", ["dddqn", "dqn"])
+def test_register_serves_a_users_launcher_and_leaves_stock_algorithms_alone(
+    algo, tmp_path, monkeypatch, capsys
+):
+    zoo.register()
+    monkeypatch.setattr(sys, "argv", ["train.py", "--algo", algo, "--env", "DrugDosing-v0", *QUICK])
+    train()
+    assert f"{algo}.yml" in capsys.readouterr().out
+    assert rl_zoo3.ALGOS[algo].load(next(tmp_path.glob(f"logs/{algo}/*/*.zip"))).num_timesteps == 64
+
+
+def test_gap_finds_the_set_up_of_a_zoo_run(capsys):
+    wrappers = ["normalize:True", "--env-kwargs", "n_actions:3"]
+    main(["zoo", "train", "--algo", "dqn", "--env", "MaxBiasMDP-v0", *QUICK, *wrappers])
+    assert main(["gap", "logs/dqn/MaxBiasMDP-v0_1/MaxBiasMDP-v0.zip"]) == 0
+    assert "MaxBiasMDP-v0 (env_kwargs={'n_actions': 3}, normalize=True)" in capsys.readouterr().out
+
+
+def test_a_missing_zoo_names_the_extra(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "rl_zoo3.train", None)
+    assert main(["zoo", "train"]) == 2
+    assert "sb3-double-dueling[zoo]" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("preset", ["dddqn", "ddqrdqn", "rainbow"])
+def test_every_preset_entry_is_valid_and_has_numbers_that_rl_zoo3_reads_as_numbers(preset):
+    entries = yaml.safe_load((PRESETS / f"{preset}.yml").read_text())
+    examples = {"default": "FrozenLake-v1", "atari": "ALE/Pong-v5", "minatar": "MinAtar/Asterix-v0"}
+    for key in entries.keys() - {"algo"}:
+        assert load_config(examples.get(key, key), preset).hyperparams == entries[key]
