@@ -1,6 +1,7 @@
 """Choosing actions, and reading what the network predicts."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -79,25 +80,23 @@ class Acting(OffPolicyAlgorithm):
         tensors, is_batch = self.policy.obs_to_tensor(observation)
         n_states = len(leaves(tensors)[0])
         masks = None if action_masks is None else as_masks(action_masks, n_states, int(self.action_space.n))
-        given = tensors if self._policy_is_greedy or masks is not None else observation
-        actions = self._choose(given, n_states, masks, deterministic, capture=False)
+
+        def greedy() -> np.ndarray:
+            if masks is None and not self._policy_is_greedy:
+                return self.policy.predict(observation, deterministic=deterministic)[0].reshape(n_states)
+            legal = None if masks is None else th.as_tensor(masks, device=self.device)
+            (columns,) = self._engine.greedy(self.noisy and not deterministic, tensors, legal)
+            return columns.numpy(force=True) + self.action_space.start
+
+        actions = greedy() if deterministic else self._epsilon_greedy(greedy, n_states, masks)
         return (actions if is_batch else actions.squeeze(axis=0)), state
 
-    def _choose(
-        self, obs: Any, n_states: int, masks: np.ndarray | None, deterministic: bool, capture: bool
+    def _epsilon_greedy(
+        self, greedy: Callable[[], np.ndarray], n_states: int, masks: np.ndarray | None
     ) -> np.ndarray:
         # One coin per env, where SB3 tosses one for all of them.
-        epsilon = self.exploration_rate
-        explorers = (
-            [] if deterministic else [index for index in range(n_states) if np.random.random() < epsilon]
-        )
-        if len(explorers) == n_states:
-            actions = np.empty(n_states, np.int64)
-        elif self._policy_is_greedy or masks is not None:
-            columns = self._engine.act(obs, masks, self.noisy and not deterministic, capture)
-            actions = columns + self.action_space.start if self.action_space.start else columns
-        else:
-            actions = self.policy.predict(obs, deterministic=deterministic)[0].reshape(n_states)
+        explorers = [index for index in range(n_states) if np.random.random() < self.exploration_rate]
+        actions = greedy() if len(explorers) < n_states else np.empty(n_states, np.int64)
         for index in explorers:
             actions[index] = self._random_action(masks, index)
         return actions
@@ -114,9 +113,13 @@ class Acting(OffPolicyAlgorithm):
         masks = current_masks(self.env) if self.action_masking else None  # type: ignore[arg-type]
         if self.num_timesteps < learning_starts:
             actions = np.array([self._random_action(masks, index) for index in range(n_envs)])
-        elif getattr(self.predict, "__func__", None) is Acting.predict:
-            # The env's observations need none of predict()'s checks.
-            actions = self._choose(self._last_obs, n_envs, masks, False, self._capture)
+        elif self._policy_is_greedy and getattr(self.predict, "__func__", None) is Acting.predict:
+
+            def greedy() -> np.ndarray:  # the env's observations need none of predict()'s checks
+                columns = self._engine.act(self._last_obs, n_envs, masks, self.noisy, self._capture)
+                return columns + self.action_space.start if self.action_space.start else columns
+
+            actions = self._epsilon_greedy(greedy, n_envs, masks)
         else:
             extra: Any = {} if masks is None else {"action_masks": masks}
             actions, _ = self.predict(self._last_obs, deterministic=False, **extra)  # type: ignore[arg-type]

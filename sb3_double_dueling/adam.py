@@ -11,7 +11,6 @@ from torch.optim import optimizer as optimizer_module
 
 _UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
 _SLOTS = ("exp_avg", "exp_avg_sq", "step")
-_ONE = th.ones(())  # on the CPU, a Python 1 would be made into a tensor once per parameter
 
 
 def is_plain_adam(optimizer: th.optim.Optimizer) -> bool:
@@ -44,21 +43,19 @@ class FusedAdam:
         self._source = (optimizer.state, list(optimizer.param_groups))  # so that their ids stay theirs
         self._parameters: list[Any] = []
         self._groups: list[Any] = []
-        #: The moments and step counts that a step changes.
-        self.state: list[th.Tensor] = []
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._trainable = [parameter for parameter in held if parameter.requires_grad]
+        states = [optimizer.state[parameter] for parameter in self._trainable]
         # Tensors, so that a captured step sees their later values.
-        device = optimizer.param_groups[0]["params"][0].device
-        self._rates = [th.zeros((), device=device) for _ in optimizer.param_groups]
+        self._rates = [th.zeros((), device=held[0].device) for _ in optimizer.param_groups]
         self._rate_values = [0.0] * len(self._rates)
-        for group in optimizer.param_groups:
-            for parameter in filter(lambda parameter: parameter.requires_grad, group["params"]):
-                state = optimizer.state[parameter]
-                if not state:
-                    state.update(
-                        step=0, exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter)
-                    )
-                state["step"] = th.as_tensor(state["step"], dtype=th.float32, device=parameter.device)
-                self.state += [state[name] for name in _SLOTS]
+        # Each parameter's step count is a view of this, so that one addition counts for all of them.
+        self._steps = th.tensor([float(state.get("step", 0)) for state in states], device=held[0].device)
+        #: The step counts and moments that a step changes.
+        self.state = [self._steps]
+        for parameter, state, step in zip(self._trainable, states, self._steps.unbind(), strict=True):
+            state["step"] = step
+            self.state += [state.setdefault(name, th.zeros_like(parameter)) for name in _SLOTS[:2]]
 
     def read_learning_rates(self) -> None:
         """Take up the rates that the optimizer's groups hold now."""
@@ -70,6 +67,8 @@ class FusedAdam:
 
     def _sort_into_groups(self, parameters: list[Any]) -> None:
         self._parameters, self._groups = parameters, []
+        stepped = set(parameters)
+        self._increments = self._steps.new_tensor([parameter in stepped for parameter in self._trainable])
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             members = set(group["params"])
             places = [place for place, parameter in enumerate(parameters) if parameter in members]
@@ -83,8 +82,8 @@ class FusedAdam:
         """Apply the gradients, unless ``skip`` is 1. Passing the same list of parameters saves time."""
         if parameters is not self._parameters:
             self._sort_into_groups(parameters)
+        self._steps += self._increments
         for group, rate, places, weights, means, squares, steps in self._groups:
-            th._foreach_add_(steps, _ONE if skip.is_cpu else 1)  # type: ignore[arg-type]
             kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
             kernel(
                 weights,

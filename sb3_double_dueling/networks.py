@@ -126,11 +126,9 @@ class ValueNetwork(SavesAtomically):
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         if self._shift_observations:
             obs = _count_from_zero(obs, self.observation_space)
-        if type(features_extractor) in BUILT_IN_CNNS and not getattr(
-            features_extractor, "channels_last", False
-        ):
-            # Convolutions are faster in this layout. Other extractors may call view(), which it breaks.
-            obs = obs.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # type: ignore[union-attr]
+        if self.training and type(features_extractor) is NatureCNN:
+            # Its backward pass is faster with the channels last in memory.
+            obs = th.stack(obs.unbind(1), dim=3).permute(0, 3, 1, 2)  # type: ignore[union-attr]
         return super().extract_features(obs, features_extractor)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:

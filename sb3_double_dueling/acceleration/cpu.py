@@ -18,6 +18,7 @@ import torch as th
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
+from sb3_double_dueling.acceleration.lowerings import DECOMPOSITIONS, SmallConvolutions
 from sb3_double_dueling.files import atomic_write
 
 Program = Callable[[list[th.Tensor]], list[th.Tensor]]
@@ -25,11 +26,6 @@ Program = Callable[[list[th.Tensor]], list[th.Tensor]]
 _OPTIONS = {
     "fallback_random": True,  # dropout and noise draw what they would draw eagerly
     "cpp.min_chunk_size": 32768,  # smaller loops lose more to waking threads than they gain
-}
-_DECOMPOSITIONS: dict[Any, Any] = {
-    th.ops.aten._foreach_norm.Scalar: lambda tensors, *_, **__: [
-        th.linalg.vector_norm(part) for part in tensors
-    ],
 }
 
 
@@ -54,10 +50,10 @@ def compile_function(function: Callable[[], list[th.Tensor]], tensors: list[th.T
     """
 
     def traced(_: list[th.Tensor]) -> list[th.Tensor]:
-        with _TensorsOnly():
+        with _TensorsOnly(), SmallConvolutions():
             return function()
 
-    graph = make_fx(traced, decomposition_table=_DECOMPOSITIONS)(tensors)
+    graph = make_fx(traced, decomposition_table=DECOMPOSITIONS)(tensors)
     path = cache_folder() / f"{_digest(graph, tensors)}.pt2"
     if not path.exists():
         _build(graph, [tensor.detach() for tensor in tensors], path)

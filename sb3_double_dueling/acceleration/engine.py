@@ -1,5 +1,6 @@
 """A model's learner and actor, rebuilt whenever what they were made from changes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,9 @@ from sb3_double_dueling.learner import Learner
 from sb3_double_dueling.modes import Modes
 
 # In units of the time that capturing saves on one update. Compiling takes about 25 s and saves a small
-# net about 0.9 ms an update and a tenth of that a step. Recording a CUDA graph takes under a second.
-BREAK_EVEN = {"cpu": 32_000, "cuda": 1_000}
-STEPS_PER_UPDATE_SAVED = 10
+# net about 1.1 ms an update and a sixth of that a step. Recording a CUDA graph takes under a second.
+BREAK_EVEN = {"cpu": 24_000, "cuda": 1_000}
+STEPS_PER_UPDATE_SAVED = 6
 
 
 def pays_to_capture(device: th.device, n_updates: float, n_steps: int) -> bool:
@@ -26,8 +27,24 @@ def pays_to_capture(device: th.device, n_updates: float, n_steps: int) -> bool:
     return n_updates + n_steps / STEPS_PER_UPDATE_SAVED >= BREAK_EVEN.get(device.type, np.inf)
 
 
-def _as_tensor(array: np.ndarray | th.Tensor) -> th.Tensor:
-    return th.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array  # writable, in C order
+def _bind_actor(
+    runner: Runner, observations: Any, masks: np.ndarray | None, capture: bool
+) -> Callable[..., np.ndarray]:
+    """Act through arrays that are refilled, which is quicker than making tensors at each step."""
+    staged, staged_masks = arrays = [for_each(np.ndarray.copy, part) for part in (observations, masks)]
+    call = runner.bind([for_each(th.from_numpy, part) for part in arrays], capture)
+
+    def act(observations: Any, masks: np.ndarray | None) -> np.ndarray:
+        if isinstance(staged, dict):
+            for key, array in staged.items():
+                array[...] = observations[key]
+        else:
+            staged[...] = observations
+        if masks is not None:
+            staged_masks[...] = masks
+        return np.array(call()[0].tolist())
+
+    return act
 
 
 class Engine:
@@ -50,12 +67,10 @@ class Engine:
             return
         self._nets, self._watch, self._modes = (online, target), Watch([online, target]), Modes(online)
         self._learner_source: tuple[Any, ...] = ()
-        self._actors = [
-            Runner(partial(self._greedy, noise), ("act", noise), self._watch, [], self._allowance)
-            for noise in (False, True)
-        ]
+        self._actors: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
 
-    def _greedy(self, noise: bool, observations: Observations, masks: th.Tensor | None) -> list[th.Tensor]:
+    def greedy(self, noise: bool, observations: Observations, masks: th.Tensor | None) -> list[th.Tensor]:
+        """The best legal column of Q for each observation, found eagerly."""
         self._modes.set_noise(noise)
         try:
             with th.no_grad():
@@ -63,12 +78,18 @@ class Engine:
         finally:
             self._modes.set_noise(False)
 
-    def act(self, observations: Any, masks: np.ndarray | None, noise: bool, capture: bool) -> np.ndarray:
-        """The best legal column of Q for each of a batch of observations."""
+    def act(
+        self, observations: Any, n_envs: int, masks: np.ndarray | None, noise: bool, capture: bool
+    ) -> np.ndarray:
+        """:meth:`greedy` for the arrays of a training env, whose shapes stay the same."""
         if self._nets[0].training or self._watch.moved():
             self.use(*self._nets)
-        arguments = (for_each(_as_tensor, observations), for_each(_as_tensor, masks))
-        return self._actors[noise](arguments, capture)[0].numpy(force=True)
+        key = (n_envs, masks is None, noise, capture)
+        if key not in self._actors:
+            state = Watch(self._nets[:1]).tensors
+            runner = Runner(partial(self.greedy, noise), ("act", noise), self._watch, state, self._allowance)
+            self._actors[key] = _bind_actor(runner, observations, masks, capture)
+        return self._actors[key](observations, masks)
 
     def learner(
         self, optimizer: th.optim.Optimizer, loss: td.Loss, double: bool, mixed_precision: bool
@@ -81,7 +102,11 @@ class Engine:
             # On a CPU the optimizer's one fused call needs no compiling.
             self._whole = learner.adam is not None and self._watch.tensors[0].is_cuda
             function = learner.update if self._whole else learner.gradients
-            state = learner.state + (learner.adam.state if learner.adam and self._whole else [])
+            state = (
+                self._watch.tensors
+                + learner.state
+                + (learner.adam.state if learner.adam and self._whole else [])
+            )
             self._updater = Runner(
                 lambda *fields: function(Batch(*fields)), options, self._watch, state, self._allowance
             )

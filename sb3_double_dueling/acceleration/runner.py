@@ -19,7 +19,7 @@ from sb3_double_dueling.rng import get_rng_state, set_rng_state
 _PROGRAMS: dict[Hashable, Program] = {}
 #: A run may capture this often, and once more per CALLS_PER_CAPTURE calls.
 FREE_CAPTURES = 8
-CALLS_PER_CAPTURE = 50_000
+CALLS_PER_CAPTURE = 10_000
 
 
 class EagerFallbackWarning(UserWarning):
@@ -51,7 +51,7 @@ class Runner:
     :param function: Takes tensors, dicts of tensors or None, and returns a list of tensors.
     :param name: Together with the networks' description, says what ``function`` computes.
     :param watch: Covers the networks that it uses. Once they change, this runner must be dropped.
-    :param state: The other tensors that it uses.
+    :param state: All the tensors that it uses, but for its arguments.
     :param allowance: Limits the captures.
     """
 
@@ -64,12 +64,16 @@ class Runner:
         allowance: Allowance,
     ) -> None:
         self._function, self._name, self._watch, self._allowance = function, name, watch, allowance
-        self._state = watch.tensors + state
+        self._state = state
         self._device = self._state[0].device
         self._on_cpu = self._device.type == "cpu"
         self._programs: dict[Hashable, Program | None] = {}
 
     def __call__(self, arguments: Sequence[Any], capture: bool) -> list[th.Tensor]:
+        return self.bind(arguments, capture)()
+
+    def bind(self, arguments: Sequence[Any], capture: bool) -> Callable[[], list[th.Tensor]]:
+        """The call with these arguments. If they are contiguous, they may be refilled between calls."""
         if capture:
             self._allowance.calls += 1
             inputs = [tensor.contiguous() for tensor in leaves(*arguments)]
@@ -78,10 +82,11 @@ class Runner:
                 self._programs[signature] = self._try_to_capture(arguments, signature)
             program = self._programs[signature]
             if program is not None:
-                return program(inputs + self._state if self._on_cpu else inputs)
-        if not self._on_cpu:
-            arguments = [for_each(lambda tensor: tensor.to(self._device), part) for part in arguments]
-        return self._function(*arguments)
+                return partial(program, inputs + self._state if self._on_cpu else inputs)
+        return partial(self._function if self._on_cpu else self._call_on_device, *arguments)
+
+    def _call_on_device(self, *arguments: Any) -> list[th.Tensor]:
+        return self._function(*(for_each(lambda tensor: tensor.to(self._device), part) for part in arguments))
 
     def _try_to_capture(self, arguments: Sequence[Any], signature: Hashable) -> Program | None:
         try:
