@@ -11,6 +11,8 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
+from sb3_double_dueling.rng import get_rng_state, set_rng_state
+
 _OUTCOME = "_prediction_gap_outcome"
 
 
@@ -36,16 +38,14 @@ def seed_global_rngs(seed: int) -> None:
 
 
 @contextmanager
-def private_rngs(seed: int) -> Iterator[None]:
+def private_rngs(seed: int, device: th.device) -> Iterator[None]:
     """Seed the global generators for the block, and put their states back after it."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with th.random.fork_rng(devices=range(th.cuda.device_count() if th.cuda.is_initialized() else 0)):
-        try:
-            seed_global_rngs(seed)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+    state = get_rng_state(device)
+    seed_global_rngs(seed)
+    try:
+        yield
+    finally:
+        set_rng_state(state, device)
 
 
 def layers(env: Any) -> list[Any]:

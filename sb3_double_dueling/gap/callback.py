@@ -4,7 +4,6 @@ import csv
 import inspect
 import io
 from contextlib import ExitStack
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,7 @@ class PredictionGapCallback(BaseCallback):
         self, eval_env: EnvSource = None, eval_freq: int = 10_000, verbose: int = 0, **measure_kwargs: Any
     ):
         super().__init__(verbose)
-        if not isinstance(eval_freq, Real) or not eval_freq >= 1:
+        if not eval_freq >= 1:
             raise ValueError(f"eval_freq must be a number of env steps, at least 1, not {eval_freq!r}.")
         # A mistake should show now, not at the first measurement.
         call = inspect.signature(measure_prediction_gap).bind(None, None, **measure_kwargs)
@@ -58,7 +57,7 @@ class PredictionGapCallback(BaseCallback):
                 "replay buffer. Leave eval_env out to measure on a copy, or pass a separate env."
             )
         self._cleanup.close()  # an earlier learn() may have been interrupted
-        with private_rngs(self._settings["seed"] % 2**32), ExitStack() as cleanup:
+        with private_rngs(0, self.model.device), ExitStack() as cleanup:
             self._env = cleanup.enter_context(opened(self.model, self.eval_env, self._settings["n_streams"]))
             with prepared(self.model, self._env, self._check_wrappers):
                 self._cleanup = cleanup.pop_all()  # the env passed every check
@@ -78,7 +77,7 @@ class PredictionGapCallback(BaseCallback):
             if not (self._measured and self._last_step == self.model.num_timesteps):
                 self._measure()
         finally:
-            with private_rngs(0):
+            with private_rngs(0, self.model.device):
                 self._cleanup.close()
 
     def _measure(self) -> None:

@@ -56,7 +56,7 @@ class _Pickler(cloudpickle.Pickler):
             maker = partial(_same, None)
         elif type(part) in _GENERATORS:  # streams must be independent even if reset() ignores its seed
             maker = partial(_fresh_generator, type(part))
-        elif self.rebuilt is not None and part is self.rebuilt:
+        elif isinstance(part, gym.Env) and part is self.rebuilt and part.spec is not None:
             maker = partial(_make_base, part.spec)
         else:
             return None
@@ -84,7 +84,7 @@ def _dump(env: gym.Env, rebuilt: gym.Env | None) -> Callable[[], gym.Env]:
 def _snapshot(env: gym.Env) -> Callable[[], gym.Env]:
     # A copy keeps what was set after construction. The id serves where the env holds a window or a handle.
     base = env.unwrapped
-    if base.render_mode == "human":
+    if base.render_mode == "human" and isinstance(base, gym.utils.EzPickle):  # it would reopen its window
         if base.spec is None:
             raise ValueError("it renders to a window")
         return _dump(env, rebuilt=base)

@@ -31,6 +31,20 @@ def is_training_env(model: OffPolicyAlgorithm, env: Any) -> bool:
     return not _innermost(env).isdisjoint(_innermost(model.env))
 
 
+def _stop_rendering(env: gym.Env) -> None:
+    vars(env.unwrapped)["render_mode"] = None
+
+
+def _close(env: gym.Env | VecEnv) -> None:
+    # An env in "human" mode may close the one window, which is the training env's.
+    if isinstance(env, VecEnv):
+        for index in range(env.num_envs):
+            call_on_env(env, index, _stop_rendering)
+    else:
+        _stop_rendering(env)
+    env.close()
+
+
 def _build(model: OffPolicyAlgorithm, factory: Callable[[], Any], n_envs: int, undo: ExitStack) -> VecEnv:
     envs: list[Any] = []
     while len(envs) < n_envs:
@@ -44,7 +58,7 @@ def _build(model: OffPolicyAlgorithm, factory: Callable[[], Any], n_envs: int, u
         if envs and env.unwrapped is envs[0].unwrapped:
             undo.pop_all()  # `lambda: env`: the env is the caller's, and stays open
             break
-        undo.callback(env.close)
+        undo.callback(_close, env)
         if isinstance(env, VecEnv):
             return env
         envs.append(env)
@@ -69,7 +83,7 @@ def opened(model: OffPolicyAlgorithm, env: EnvSource, n_envs: int) -> Iterator[V
             if model.env is None:
                 raise ValueError(f"The model has no training env to copy. {WHAT_TO_PASS}")
             copies = copy_envs(model.env, n_envs)
-            undo.callback(copies.close)
+            undo.callback(_close, copies)
             yield copies
         elif isinstance(env, VecEnv):
             yield env

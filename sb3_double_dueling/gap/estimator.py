@@ -23,8 +23,12 @@ def pooled_interval(values: np.ndarray, streams: np.ndarray) -> tuple[float, flo
     n, mean = len(counts), values.mean()
     # Each stream's pull on the pooled mean: with equal counts, its own mean minus the pooled one.
     pulls = np.bincount(streams, weights=values - mean) / counts.mean()
-    margin = stdtrit(n - 1, 0.975) * pulls.std(ddof=1) / math.sqrt(n)
-    return float(mean - margin), float(mean + margin)
+    spread, quantile = pulls.std(ddof=1), stdtrit(n - 1, 0.975)
+    # Student's interval misses on the side of the long tail. That side gets the Cornish-Fisher skew term.
+    skew = np.mean((pulls / spread) ** 3) if spread else 0.0
+    extra = skew * (2 * quantile**2 + 1) / (6 * math.sqrt(n))
+    error = spread / math.sqrt(n)
+    return float(mean - (quantile - min(extra, 0)) * error), float(mean + (quantile + max(extra, 0)) * error)
 
 
 def _return_range(streams: list[Stream], gamma: float) -> tuple[float, float]:

@@ -50,7 +50,7 @@ def measure_prediction_gap(
     # Hashed, so that the streams of neighbouring seeds do not overlap.
     first_seed = int(np.random.default_rng(seed).integers(2**30))
     with (
-        private_rngs(first_seed),
+        private_rngs(first_seed, model.device),
         opened(model, env, n_streams) as source,
         prepared(model, source, check_wrappers) as venv,
         evaluating(model.policy),

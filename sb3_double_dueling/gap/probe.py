@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -18,14 +18,24 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from sb3_double_dueling.gap.borrowing import call_on_env, layers, overridden, seed_global_rngs
 
-# Key of each step's info: (number of the game, its raw score so far, whether its time limit has passed).
-REPORT = "prediction_gap"
+REPORT = "prediction_gap"  # the key of a Report in each step's info
 _PROBE = "_prediction_gap_probe"
 _RUNNING_STATISTICS = {wrappers.NormalizeObservation: "obs_rms", wrappers.NormalizeReward: "return_rms"}
 _RECORDS = {
     Monitor: ("episode_returns", "episode_lengths", "episode_times", "total_steps"),
     wrappers.RecordEpisodeStatistics: ("episode_count", "time_queue", "return_queue", "length_queue"),
 }
+
+
+class Report(NamedTuple):
+    """Where a step left the game: the unwrapped env's episode, which may span several lives."""
+
+    game: int
+    score: float
+    past_limit: bool
+
+    def __deepcopy__(self, memo: dict) -> "Report":
+        return self  # DummyVecEnv copies every info
 
 
 def running_statistics(env: gym.Env) -> dict[str, Any]:
@@ -121,7 +131,7 @@ class _Probe:
                 raise
             # The env cannot outlive its limit (its data ran out, say), so the limit stands.
             reward, terminated, truncated, info = 0.0, False, True, {}
-        info = {**info, REPORT: (self.game, self.score, self._past_limit())}
+        info = {**info, REPORT: Report(self.game, self.score, self._past_limit())}
         return self.observation, reward, terminated or (truncated and self.finite_horizon), truncated, info
 
 
@@ -158,7 +168,7 @@ class _Reporter(VecEnvWrapper):
         observations, rewards, dones, infos = self.venv.step_wait()
         self.scores += rewards
         for info, game, score in zip(infos, self.games, self.scores, strict=True):
-            info.setdefault(REPORT, (game, score, False))
+            info.setdefault(REPORT, Report(game, score, False))
             if self.finite_horizon:
                 info["TimeLimit.truncated"] = False
         self.games += dones
