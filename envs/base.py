@@ -44,7 +44,7 @@ def enlarge(image: np.ndarray, factor: int) -> np.ndarray:
     return image.repeat(factor, axis=0).repeat(factor, axis=1)
 
 
-class SolvedEnv(gym.Env[np.ndarray, int], ABC):
+class SolvedEnv(gym.Env[np.ndarray, Any], ABC):
     """An env with discrete actions whose optimal Q-values are known.
 
     :param observation_space: The space of observations.

@@ -147,7 +147,7 @@ class DrugDosingEnv(SolvedEnv):
         table, change = np.zeros((len(patients), self.n_actions)), math.inf
         while change > 1e-13:
             targets = rewards + gamma * goes_on * table.max(axis=1)[successors]
-            updated = np.bincount(pairs, probabilities * targets).reshape(table.shape)
+            updated = np.bincount(pairs, probabilities * targets).astype(float).reshape(table.shape)
             table, change = updated, np.abs(updated - table).max()
 
         def q_values(observations: np.ndarray) -> np.ndarray:

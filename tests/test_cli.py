@@ -140,6 +140,9 @@ def test_a_signalled_run_resumes_to_the_weights_of_an_unbroken_one(name, code, m
     assert not Path("runs/DrugDosing-v0_2/model.zip").exists()
     suggested = capsys.readouterr().out.splitlines()[-1].partition("sb3-double-dueling")[2]
 
+    checkpoint = open_agent("runs/DrugDosing-v0_2/checkpoints/checkpoint_150_steps.ckpt")
+    assert checkpoint.make_env(seed=0).ret_rms.count == pytest.approx(150, abs=0.01)
+
     for change in ("--set gamma=0.9", "--seed 1", "CartPole-v1"):
         assert cli(f"{suggested} {change}") == 2
         assert "other settings" in capsys.readouterr().err
@@ -184,8 +187,8 @@ def test_the_model_file_alone_rebuilds_its_env():
 def test_gap_judges_stock_files_and_keeps_older_plots(model_class, value, verdict, capsys):
     fix_q_values(model_class("MlpPolicy", "DrugDosing-v0", gamma=0.5), [value] * 3).save("stock.zip")
     Path("stock_gap.png").write_text("mine")
-    assert cli("gap stock.zip DrugDosing-v0") == 0
-    assert verdict in capsys.readouterr().out
+    assert cli("gap stock.zip DrugDosing-v0 --n-streams 20 --n-states 5") == 0
+    assert re.search(f"{verdict}.*100 states of 20 streams", capsys.readouterr().out, re.DOTALL)
     assert Path("stock_gap.png").read_text() == "mine"
     with Image.open("stock_gap_2.png") as plot:
         assert plot.format == "PNG"
@@ -193,7 +196,7 @@ def test_gap_judges_stock_files_and_keeps_older_plots(model_class, value, verdic
 
 def test_gap_works_in_the_units_of_a_stock_models_statistics(capsys):
     env = VecNormalize(VecFrameStack(make_vec_env("MaxBiasMDP-v0"), 2))
-    env.ret_rms.var = 4.0
+    env.ret_rms.var, env.ret_rms.count = 4.0, 100
     env.save("vec_normalize.pkl")
     # LEFT pays 0 and then 6, which is 3 in training units: the returns are 3 from both states.
     fix_q_values(DQN("MlpPolicy", env, gamma=1), [10.0] + [0.0] * 7).save("stock.zip")
@@ -283,6 +286,7 @@ def test_watch_without_a_display_suggests_a_gif(monkeypatch, capsys):
         ("train", "Name an env"),
         ("train minipong", "MiniPong-v0"),
         ("train Pendulum-v1", "Discrete"),
+        ("train Blackjack-v1", "Tuple"),
         ("train MiniPong-v0 --set gama=0.9", "gamma"),
         ("train MiniPong-v0 --env-arg board_size=2", "board_size"),
         ("train --resume", "No unfinished run"),

@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.append(os.getcwd())
     try:
         return args.run(args)
-    except (ValueError, OSError, DependencyNotInstalled) as error:
+    # NotImplementedError is how SB3 refuses an observation space.
+    except (ValueError, OSError, NotImplementedError, DependencyNotInstalled) as error:
         print(f"{PROGRAM} {args.command}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -4,7 +4,13 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from sb3_double_dueling.cli.arguments import GAP_ENVS, add_saved_model_arguments, check_output, unused_path
+from sb3_double_dueling.cli.arguments import (
+    GAP_ENVS,
+    add_saved_model_arguments,
+    check_output,
+    unused_path,
+    whole_number,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a .png, .svg or .pdf (default: a new .png beside the model)",
     )
+    # Only what the user gives is passed on, so that the defaults stay the estimator's.
+    group = parser.add_argument_group("measurement", argument_default=argparse.SUPPRESS)
+    number = whole_number(1)
+    group.add_argument("--n-streams", type=number, metavar="N", help="more streams narrow the interval")
+    group.add_argument("--n-states", type=number, metavar="N", help="states scored in each stream")
+    group.add_argument("--max-steps", type=number, metavar="N", help="the most env steps to spend")
+    group.add_argument("--epsilon", type=float, help="the chance of a random action")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,7 +40,11 @@ def run(args: argparse.Namespace) -> int:
         check_output(args.plot, (".png", ".svg", ".pdf"), args.force)
     agent = SavedAgent.open(args)
     print(f"Measuring on {agent.describe_env()}")
-    result = measure_prediction_gap(agent.model, partial(agent.make_env, args.seed, GAP_ENVS), seed=args.seed)
+    settings = {
+        key: vars(args)[key] for key in ("n_streams", "n_states", "max_steps", "epsilon") if key in args
+    }
+    make_env = partial(agent.make_env, args.seed, GAP_ENVS)
+    result = measure_prediction_gap(agent.model, make_env, seed=args.seed, **settings)
     print(result.summary())
 
     plot = args.plot or unused_path(agent.path.with_name(f"{agent.path.name.removesuffix('.zip')}_gap.png"))

@@ -68,7 +68,8 @@ def action_names(env: VecEnv) -> list[str]:
 
 
 def frame_rate(env: VecEnv) -> float:
-    return env.metadata.get("render_fps") or 10
+    fps: Any = env.metadata.get("render_fps")
+    return fps or 10
 
 
 def frames(model: Any, env: VecEnv, episodes: int, max_steps: int) -> Iterator[Image.Image]:

@@ -13,9 +13,12 @@ from types import FrameType
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_double_dueling.checkpoint import latest_checkpoint
-from sb3_double_dueling.cli.saved import CONFIG, MODEL
 from sb3_double_dueling.experiments.config import Config
 from sb3_double_dueling.files import atomic_write
+
+MODEL = "model.zip"
+CONFIG = "config.json"
+CHECKPOINTS = "checkpoints"
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,9 @@ class Run:
     def last_unfinished(cls, parent: Path, env_id: str | None) -> "Run":
         """The unfinished run, of this env or of any, that has the newest checkpoint."""
         pattern = f"{_folder_name(env_id)}_*" if env_id else "*"
-        folders = [path.parent for path in parent.glob(f"{pattern}/checkpoints")]
+        folders = [path.parent for path in parent.glob(f"{pattern}/{CHECKPOINTS}")]
         checkpoints = [
-            latest_checkpoint(path / "checkpoints") for path in folders if not (path / MODEL).exists()
+            latest_checkpoint(path / CHECKPOINTS) for path in folders if not (path / MODEL).exists()
         ]
         newest = max(filter(None, checkpoints), key=lambda path: path.stat().st_mtime, default=None)
         if newest is None:
@@ -64,7 +67,7 @@ class Run:
 
     @property
     def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
+        return self.folder / CHECKPOINTS
 
     def checkpoint_to_resume(self) -> Path:
         if (self.folder / MODEL).exists():

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import zipfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,15 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_double_dueling.cli.options import config_from_arguments
+from sb3_double_dueling.cli.runs import CHECKPOINTS, CONFIG, MODEL, Run
 from sb3_double_dueling.experiments.config import Config
 from sb3_double_dueling.experiments.hyperparams import as_list
 from sb3_double_dueling.files import atomic_write, open_to_load
 from sb3_double_dueling.loading import load_model
 
-MODEL = "model.zip"
-CONFIG = "config.json"
 STATISTICS = "vecnormalize.pkl"
+# A config as plain data, and a pickled VecNormalize if there was one.
+_Record = tuple[dict[str, Any], bytes | None]
 _ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack", "normalize")
 
 
@@ -62,7 +64,7 @@ class SavedAgent:
         if path.is_dir() and not Path(f"{path}.zip").is_file():
             path /= MODEL
         model = load_model(path, device=args.device)
-        record, statistics = _our_record(path) or _zoo_record(path) or ({}, None)
+        record, statistics = _our_record(path) or _checkpoint_record(path) or _zoo_record(path) or ({}, None)
         config = _config(args, record)
         if args.vec_normalize is not None:
             named = args.vec_normalize.lower() != "none"
@@ -117,12 +119,25 @@ def _shapes(owner: Any) -> Any:
     return get_obs_shape(owner.observation_space)
 
 
-def _our_record(path: Path) -> tuple[dict[str, Any], bytes | None] | None:
+def _our_record(path: Path) -> _Record | None:
     with open_to_load(path, ".zip") as file, zipfile.ZipFile(file) as archive:
         names = archive.namelist()
         if CONFIG not in names:
             return None
         return json.loads(archive.read(CONFIG)), archive.read(STATISTICS) if STATISTICS in names else None
+
+
+def _checkpoint_record(path: Path) -> _Record | None:
+    """The set-up of the run in whose folder a checkpoint lies, with the statistics of that moment."""
+    folder = path.resolve().parent
+    if folder.name != CHECKPOINTS or not folder.with_name(CONFIG).is_file():
+        return None
+    run = Run.open(folder.parent)
+    if not run.config.hyperparams.get("normalize"):
+        return run.config.to_dict(), None
+    with closing(run.config.make_env(run.seed)) as env:
+        model = run.config.model_class.load_checkpoint(path, env)
+        return run.config.to_dict(), pickle.dumps(model.get_vec_normalize_env())
 
 
 class _ZooLoader(yaml.SafeLoader):
@@ -133,16 +148,18 @@ _ZooLoader.add_constructor(
     "tag:yaml.org,2002:python/object/apply:collections.OrderedDict",
     lambda loader, node: dict(loader.construct_sequence(node, deep=True)[0]),  # type: ignore[arg-type]
 )
-_ZooLoader.add_constructor("tag:yaml.org,2002:python/tuple", _ZooLoader.construct_sequence)
+_ZooLoader.add_constructor("tag:yaml.org,2002:python/tuple", yaml.SafeLoader.construct_yaml_seq)
 _ZooLoader.add_multi_constructor("tag:yaml.org,2002:python/", lambda loader, suffix, node: None)
 
 
-def _zoo_record(path: Path) -> tuple[dict[str, Any], bytes | None] | None:
+def _zoo_record(path: Path) -> _Record | None:
     """The set-up in the folder that rl_zoo3 writes beside a run's models."""
-    found = list(path.parent.glob("*/args.yml"))
-    if len(found) != 1 or not found[0].with_name("config.yml").is_file():
+    # It is named after the env, as are the final model and the run's own folder, <env>_<number>.
+    folders = (file.parent for file in path.parent.glob("*/args.yml"))
+    names = (path.stem, path.resolve().parent.name)
+    folder = next((found for found in folders if any(name.startswith(found.name) for name in names)), None)
+    if folder is None:
         return None
-    folder = found[0].parent
     try:
         arguments, settings = (
             yaml.load((folder / name).read_bytes(), _ZooLoader) for name in ("args.yml", "config.yml")
