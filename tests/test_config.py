@@ -54,6 +54,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
     assert type(arguments(config)["buffer_size"]) is int
 
 
+def test_quoted_numbers_and_pasted_spaces(tmp_path):
+    text = "gamma: '0.9'\nbuffer_size: \"1e3\"\npolicy_kwargs: dict(net_arch=[4,\N{NO-BREAK SPACE}4])"
+    expected = {"gamma": 0.9, "buffer_size": 1000, "policy_kwargs": {"net_arch": [4, 4]}}
+    assert arguments(load_config("CartPole-v1", write(tmp_path, text))) == expected
+
+
 def test_entries_merge_and_fall_back_to_default(tmp_path):
     path = write(tmp_path, FILE)
     acrobot = arguments(load_config("Acrobot-v1", path))

@@ -25,7 +25,13 @@ def made_up(path, scores, gaps=None, settings=("",), seeds=5, env="Toy-v0"):
             for i, factor in enumerate([0, 2, 1, 1, 1], start=1)
         ]
         record = {"setting": setting, "variant": variant, "seed": seed, "evaluations": evaluations}
-        record |= {"started": 1e9, "seconds": 1, "parameters": 1234, "versions": {"torch": f"2.{seed % 2}"}}
+        record |= {
+            "started": 1e9,
+            "seconds": 1,
+            "updates": 9,
+            "parameters": 1234,
+            "versions": {"torch": f"2.{seed % 2}"},
+        }
         record |= {"calibration": [[gap, 0]], "metrics": {}, "notes": []}
         folder.save_run(run_name(setting, variant, seed), record)
     return Results(path)
@@ -49,7 +55,7 @@ def test_the_page_opens_with_the_verdicts_and_stands_alone(tmp_path):
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
 
 
-@pytest.mark.parametrize("gap, verdict", [(-1, "underestimates"), (0, "no overestimation shown")])
+@pytest.mark.parametrize("gap, verdict", [(-1, "underestimates"), (0, "can't tell")])
 def test_no_overestimation_is_claimed_without_one(tmp_path, gap, verdict):
     assert overestimation(made_up(tmp_path, {"dqn": 1}, {"dqn": gap}), "").verdict.startswith(verdict)
 
@@ -60,6 +66,10 @@ def test_no_overestimation_is_claimed_without_one(tmp_path, gap, verdict):
 def test_too_few_seeds_are_said_to_be_so(tmp_path, seeds, advice):
     (finding,) = findings(made_up(tmp_path, {"dqn": 1, "double": 9}, seeds=seeds), "")
     assert finding.verdict == "indistinguishable" and advice in finding.detail
+
+
+def test_runs_that_cannot_differ_get_a_warning(tmp_path):
+    assert "Double's runs equal DQN's" in summary(made_up(tmp_path, {"dqn": 1, "double": 1}))
 
 
 def test_users_text_stays_text(tmp_path):
@@ -75,9 +85,9 @@ def test_users_text_stays_text(tmp_path):
 def test_unfinished_unscored_and_damaged_runs_are_named(tmp_path):
     made_up(tmp_path, {"dqn": 1, "double": np.nan}, seeds=2)
     (tmp_path / "runs" / "dqn_seed1.json").unlink()
-    assert "1 runs are unfinished" in summary(Results(tmp_path))
+    assert "Unfinished runs: 1." in summary(Results(tmp_path))
     page = write_report(Results(tmp_path)).read_text()
-    assert "This study is incomplete" in page and "2 runs have a score that is not a number" in page
+    assert "This study is incomplete" in page and "score is not a number: 2." in page
     (tmp_path / "runs" / "dqn_seed0.json").write_text("{")
     with pytest.raises(ValueError, match=r"dqn_seed0\.json is damaged"):
         Results(tmp_path)

@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from sb3_double_dueling.cli.arguments import whole_number
 from sb3_double_dueling.cli.options import add_config_arguments, config_from_arguments, split_assignment
 from sb3_double_dueling.cli.report import print_results
 
@@ -11,7 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV", help="an env id, or module:id")
     parser.add_argument("--out", metavar="DIR", help="the study's folder (default: runs/ablate-ENV)")
     parser.add_argument("--seeds", type=int, default=5, metavar="N", help="seeds a variant (default: 5)")
-    parser.add_argument("--steps", type=float, metavar="N", help="env steps a run (default: n_timesteps)")
+    parser.add_argument(
+        "--steps", type=whole_number(1), metavar="N", help="env steps a run (default: n_timesteps)"
+    )
     parser.add_argument(
         "--episodes", type=int, metavar="N", help="stop a run sooner, after this many episodes"
     )

@@ -31,6 +31,7 @@ from sb3_double_dueling.experiments.names import (
     import_object,
     parameters,
 )
+from sb3_double_dueling.experiments.parsing import unquoted
 from sb3_double_dueling.experiments.sources import find_entry
 
 DEFAULT_TIMESTEPS = 100_000
@@ -189,7 +190,7 @@ def load_config(
         check_names([algo], ALGOS, "algorithm")
     imports = tuple(as_list(imports))
     entry, source_algo, origin = find_entry(source, _find_spec(env_id, imports), algo or "dddqn")
-    entry = _updated(entry, overrides or {})
+    entry = _updated({key: unquoted(value) for key, value in entry.items()}, overrides or {})
     entry = _updated(entry, {f"env_kwargs.{key}": value for key, value in (env_kwargs or {}).items()})
     if wrappers := as_list(wrappers):
         entry["env_wrapper"] = as_list(entry.get("env_wrapper")) + wrappers

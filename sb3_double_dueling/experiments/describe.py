@@ -5,12 +5,15 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping
+from enum import Enum
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 _MAX_DEPTH = 8
+_MAX_LISTED = 100
 
 
 def digest(value: Any, depth: int = 0) -> str:
@@ -25,8 +28,14 @@ def describe(value: Any, depth: int = 0) -> Any:
     every ``lambda: gym.make(...)`` has the same name.
     """
     inner = functools.partial(describe, depth=depth + 1)
+    if isinstance(value, Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, torch.Tensor):
+        value = value.numpy(force=True)
     if isinstance(value, (np.generic, np.ndarray)):
-        return value.tolist()
+        if value.size <= _MAX_LISTED or value.dtype == object:
+            return inner(value.tolist())
+        return f"array#{hashlib.sha256(value.tobytes()).hexdigest()[:10]}"
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, type):

@@ -94,13 +94,13 @@ def _argument(name: str, value: Any, annotation: Any) -> Any:
             check_names(value[1:], ("step", "episode"), "unit of train_freq")
             return count(name, value[0]), value[1]
         return count(name, value)
-    if annotation in (int, "int"):
+    if annotation is int:
         return count(
             name, value, minimum={"gradient_steps": -1, "learning_starts": 0, "verbose": 0}.get(name, 1)
         )
-    if annotation in (float, "float") and not _is_number(value):
+    if (annotation is float or (annotation == float | None and value is not None)) and not _is_number(value):
         raise ValueError(f"{name} must be a number such as 0.99 or 1e-4, not {value!r}.")
-    if annotation in (bool, "bool") and not isinstance(value, bool):
+    if annotation is bool and not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}.")
     return value
 

@@ -76,13 +76,20 @@ def read_values(text: str) -> list:
     return _load(f"[{text}]", repr(text))
 
 
+def unquoted(value: Any) -> Any:
+    """A number that was written in quotes, as a number. Anything else stays as it is."""
+    if isinstance(value, str) and re.fullmatch(r"-?[1-9]\d*|0|-?\d+\.\d+|\d[\d.]*[eE][-+]?\d+", value):
+        return read_value(value)
+    return value
+
+
 def evaluate(text: str) -> Any:
     """The value of text like ``dict(net_arch=[64], activation_fn=nn.Tanh)``.
 
     It may hold literals, lists, dicts and the names of classes, and call only ``dict`` and the schedules.
     """
     try:
-        return _evaluate(ast.parse(text.strip(), mode="eval").body)
+        return _evaluate(ast.parse(" ".join(text.split()), mode="eval").body)
     except (SyntaxError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"Cannot read {text!r}: {getattr(error, 'msg', error)}") from error
 
@@ -95,9 +102,11 @@ def _evaluate(node: ast.expr) -> Any:
             return tuple(_evaluate(item) for item in items)
         case ast.Dict(keys, values) if None not in keys:
             return {_evaluate(k): _evaluate(v) for k, v in zip(keys, values, strict=True) if k}
-        case ast.Call(ast.Name(name), args, keywords) if name in _CALLABLE_NAMES:
+        case ast.Call(ast.Name(name), args, keywords) if name in _CALLABLE_NAMES and all(
+            k.arg for k in keywords
+        ):
             function = dict if name == "dict" else import_object(name)
-            return function(*map(_evaluate, args), **{k.arg: _evaluate(k.value) for k in keywords})  # type: ignore[misc]
+            return function(*map(_evaluate, args), **{str(k.arg): _evaluate(k.value) for k in keywords})
         case ast.Name() | ast.Attribute() if re.fullmatch(r"[\w.]+", ast.unparse(node)):
             found = import_object(ast.unparse(node))
             if not isinstance(found, type):

@@ -61,7 +61,7 @@ def _section(results: Results, setting: str) -> dict[str, Any]:
         "label": verdict.setting_label(results, setting),
         "score": verdict.findings(results, setting),
         "gap": [verdict.overestimation(results, setting), *verdict.findings(results, setting, "mean_gap")],
-        "unscored": int(runs["score"].isna().sum()),
+        "warnings": verdict.warnings(results, setting),
         "size_ratio": runs["parameters"].max() / runs["parameters"].min(),
         "rows": rows,
         "curves": _image(figures.curves(results, setting)),

@@ -121,6 +121,7 @@ def _summary(record: dict[str, Any]) -> dict[str, Any]:
         "mean_gap": gaps.mean(),
         "steps": record["evaluations"][-1]["step"],
         "episodes": record["evaluations"][-1]["episode"],
+        "updates": record["updates"],
         "parameters": record["parameters"],
         "seconds": record["seconds"],
     }

@@ -93,6 +93,7 @@ def _execute(run: Run) -> dict[str, Any]:
         "seed": run.seed,
         "started": started,
         "seconds": time.time() - started,
+        "updates": model._n_updates,
         # The policy holds the target network too.
         "parameters": sum(parameter.numel() for parameter in model.policy.parameters()) // 2,
         "versions": {"python": platform.python_version()}
@@ -121,7 +122,7 @@ class _Evaluator(BaseCallback):
 
     def _on_step(self) -> bool:
         run = self.run
-        self.episodes += np.count_nonzero(self.locals["dones"])
+        self.episodes += int(self.locals["dones"].sum())
         due = self.num_timesteps * run.evaluations // run.config.n_timesteps
         if run.episodes:
             due = max(due, self.episodes * run.evaluations // run.episodes)
@@ -140,7 +141,7 @@ class _Evaluator(BaseCallback):
         # The variants of one seed meet the same evaluation episodes, and new ones each time.
         seed = self.run.seed * self.run.evaluations + due
         result = measure_prediction_gap(self.model, self.env, seed, **self.run.gap_kwargs)  # type: ignore[arg-type]
-        row = {"step": int(self.model.num_timesteps), "episode": int(self.episodes)}
+        row: dict[str, float] = {"step": self.model.num_timesteps, "episode": self.episodes}
         row |= {
             key: float(getattr(result, key)) for key in ("score", "gap", "predicted", "realized", "start_gap")
         }

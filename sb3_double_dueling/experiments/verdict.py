@@ -81,7 +81,7 @@ def overestimation(results: Results, setting: str) -> Finding:
     elif mean[2] < 0 and final[2] < 0:
         verdict = "underestimates, so there was no overestimation to remove"
     else:
-        verdict = "no overestimation shown"
+        verdict = "can't tell whether it overestimates"
     detail = (
         f"Its gap is {with_interval(*mean, '+')} over training and {with_interval(*final, '+')} at the end, "
         "with 95% intervals."
@@ -89,20 +89,34 @@ def overestimation(results: Results, setting: str) -> Finding:
     return Finding(LABELS[variant], verdict, detail)
 
 
+def warnings(results: Results, setting: str) -> list[str]:
+    """Reasons why the verdicts at a setting may say less than they seem to."""
+    runs = results.runs[results.runs["setting"] == setting]
+    gaps = results.samples(setting, "mean_gap")
+    found = []
+    if (runs["updates"] == 0).any():
+        found.append("Runs ended before their first update. Use more steps, or a lower learning_starts.")
+    elif {"dqn", "double"} <= gaps.keys() and gaps["dqn"].tolist() == gaps["double"].tolist():
+        found.append(
+            "Double's runs equal DQN's. The two differ only where the online and the target network prefer "
+            "different actions, which they never do if the target is copied before every update."
+        )
+    if unscored := runs["score"].isna().sum():
+        found.append(f"Runs left out because their score is not a number: {unscored}.")
+    return found
+
+
 def summary(results: Results) -> str:
     """The verdicts as plain text."""
     lines = []
     for setting in results.settings:
-        if label := setting_label(results, setting):
-            lines.append(label)
-        lines += [
-            ("  " if label else "") + str(f)
-            for f in [*findings(results, setting), overestimation(results, setting)]
-        ]
+        said = [*findings(results, setting), overestimation(results, setting), *warnings(results, setting)]
+        label = setting_label(results, setting)
+        lines += [label, *(f"  {line}" for line in said)] if label else map(str, said)
     for name, traceback in results.failures.items():
         lines.append(f"Run {name} failed: {traceback.strip().splitlines()[-1]}")
     if results.unfinished:
         lines.append(
-            f"{len(results.unfinished)} runs are unfinished. Run the same study again to complete them."
+            f"Unfinished runs: {len(results.unfinished)}. Run the same study again to complete them."
         )
     return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The published experiments, as data for ``ablate``. See docs/results.md."""

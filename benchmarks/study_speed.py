@@ -1,0 +1,75 @@
+"""Time the tutorial's two experiments through ``ablate`` against a plain loop over SB3's DQN.
+
+The plain loop has the same env, network and hyperparameters, and less to do: no Double pass, no second
+stream, no gap, no report. It is timed on a sample of the runs, one at a time on one thread, and credited
+with perfect use of the cores. ``ablate`` is timed in full, with its workers' start-up and any compiling.
+"""
+
+import argparse
+import tempfile
+import time
+
+import joblib
+import torch
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
+
+from benchmarks.studies.definitions import MAX_BIAS, MINIPONG, Study
+from sb3_double_dueling.experiments import ablate
+from sb3_double_dueling.experiments.config import load_config
+from sb3_double_dueling.experiments.hyperparams import model_arguments
+
+
+def plain_run(study: Study, seed: int) -> float:
+    """Seconds for one of the study's runs with SB3's DQN."""
+    settings = study.arguments
+    config = load_config(settings["env"], settings["hyperparams"], env_kwargs=settings.get("env_kwargs"))
+    arguments = {"policy": "MlpPolicy"} | model_arguments(config.algo, config.hyperparams)
+    del arguments["compile"]
+    if arguments["policy_kwargs"].pop("stream_arch", None):
+        arguments["policy_kwargs"]["net_arch"] = []  # SmallCNN ends in the dense layer
+    stop = StopTrainingOnMaxEpisodes(settings["episodes"]) if "episodes" in settings else None
+    start = time.perf_counter()
+    DQN(env=config.make_env(seed), seed=seed, **arguments).learn(settings["steps"], stop)
+    return time.perf_counter() - start
+
+
+def compare(name: str, study: Study, sample: int, jobs: int) -> tuple[float, float]:
+    """Seconds for the whole study by the plain loop and by the tool."""
+    plain_run(study.resized(steps=10), 0)  # PyTorch imports much on its first use
+    each = sum(plain_run(study, seed) for seed in range(sample)) / sample
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        results = ablate(out=folder, jobs=jobs, **study.arguments)
+        tool = time.perf_counter() - start
+    if results.failures:
+        raise RuntimeError(next(iter(results.failures.values())))
+    runs = len(results.runs)
+    plain = each * runs / jobs
+    print(
+        f"{name}: {runs} runs. Plain loop: {each:.2f} s a run (sample of {sample}), scaled to {plain:.1f} s."
+    )
+    print(f"{name}: ablate took {tool:.1f} s, {tool / plain:.2f} of the plain loop's time.", flush=True)
+    return plain, tool
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.study_speed", description=__doc__)
+    parser.add_argument("--jobs", type=int, default=-1, help="cores for both sides (default: all)")
+    parser.add_argument("--max-bias-sample", type=int, default=10, help="plain runs to time, of 60")
+    parser.add_argument("--minipong-sample", type=int, default=1, help="plain runs to time, of 12")
+    parser.add_argument("--minipong-steps", type=int, default=50_000, help="fewer for a quick look")
+    args = parser.parse_args()
+    jobs = joblib.effective_n_jobs(args.jobs)
+    torch.set_num_threads(1)
+
+    times = [
+        compare("MaxBiasMDP", MAX_BIAS, args.max_bias_sample, jobs),
+        compare("MiniPong", MINIPONG.resized(seeds=3, steps=args.minipong_steps), args.minipong_sample, jobs),
+    ]
+    plain, tool = map(sum, zip(*times, strict=True))
+    print(f"Both, with {jobs} at once: {tool:.0f} s against {plain:.0f} s, a ratio of {tool / plain:.2f}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,219 @@
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from unittest.mock import patch
+
+import gymnasium as gym
+import pandas as pd
+import pytest
+import torch
+
+from sb3_double_dueling import ablate
+from sb3_double_dueling.cli import main
+from sb3_double_dueling.experiments.metrics import Metrics
+
+SMALL = {"learning_starts": 20, "policy_kwargs": {"net_arch": [8]}, "compile": False}
+TINY = {
+    "seeds": 2,
+    "steps": 60,
+    "variants": ["dqn", "both"],
+    "evaluations": 3,
+    "hyperparams": SMALL,
+    "gap_kwargs": {"n_streams": 2, "n_states": 10},
+    "jobs": 1,
+    "progress_bar": False,
+}
+
+
+def study(out, env="MaxBiasMDP-v0", **changes):
+    with patch("matplotlib.figure.Figure.savefig"):  # drawing would take most of the time
+        return ablate(env, out, **TINY | changes)
+
+
+def modified(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+class Steady(gym.Env):
+    """Episodes of three steps that pay ``reward`` each, whatever the agent does."""
+
+    observation_space = gym.spaces.Discrete(4)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, reward=1.0):
+        self.reward = reward
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.time, self.reward, self.time == 3, False, {}
+
+
+class Mishap(Metrics):
+    """Fails or kills the last run, while a file exists."""
+
+    def __init__(self, flag, kill=False, once=False):
+        super().__init__()
+        self.flag, self.kill, self.once = flag, kill, once
+
+    def _on_step(self):
+        if self.model.seed == 1 and self.model.double and self.num_timesteps == 30 and self.flag.exists():
+            if self.once:
+                self.flag.unlink()
+            if self.kill:
+                os.kill(os.getpid(), 9)
+            raise RuntimeError("the simulator <b>broke</b>")
+        return True
+
+
+class Witness(Metrics):
+    def _on_training_start(self):
+        self.record("switches", 0, self.model.double + 2 * self.model.dueling)
+        self.record("threads", 0, torch.get_num_threads())
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return study(tmp_path_factory.mktemp("reference"))
+
+
+def test_a_sweep_over_a_factory_measures_the_known_returns(tmp_path):
+    variants = ["dqn", "double", "dueling", "both"]
+    results = study(
+        tmp_path,
+        Steady,
+        seeds=1,
+        steps=10_000,
+        episodes=12,
+        variants=variants,
+        sweep={"env_kwargs.reward": [2.0, -1]},
+        overrides={"gamma": 0.5},
+        gap_kwargs={"n_streams": 2, "n_states": 3},
+        metrics=Witness,
+    )
+    assert results.settings == ["-1", "2"]
+    assert results.runs["score"].tolist() == [-3] * 4 + [6] * 4
+    evaluations = pd.read_csv(tmp_path / "evaluations.csv")
+    assert evaluations[["step", "episode"]].to_numpy().tolist() == [[12, 4], [24, 8], [36, 12]] * 8
+    assert evaluations["realized"].tolist() == pytest.approx(evaluations["setting"] * (1.75 + 1.5 + 1) / 3)
+    assert evaluations["gap"].tolist() == pytest.approx(evaluations["predicted"] - evaluations["realized"])
+    recorded = results.metrics.groupby("metric")["value"].agg(list)
+    assert recorded.to_dict() == {"switches": [0, 1, 2, 3] * 2, "threads": [1] * 8}
+    assert results.runs["parameters"][0] == (4 + 1) * 8 + (8 + 1) * 2
+
+
+def test_tensorboard_has_every_evaluation(reference):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(reference.path / "tensorboard" / "both_seed1")).Reload().Scalars("gap/mean")
+    assert [event.step for event in events] == [20, 40, 60]
+    assert [event.value for event in events] == pytest.approx(reference.evaluations["gap"].tail(3))
+
+
+def test_a_study_grows_without_repeating_a_run(tmp_path, reference):
+    study(tmp_path, seeds=1, variants=["both"])
+    before = modified(tmp_path / "runs")
+    results = study(tmp_path)
+    assert before.items() < modified(tmp_path / "runs").items()
+    pd.testing.assert_frame_equal(results.evaluations, reference.evaluations, check_exact=True)
+
+
+def test_a_failed_run_is_reported_and_tried_again(tmp_path, reference):
+    (flag := tmp_path / "flag").touch()
+    results = study(tmp_path / "out", metrics=partial(Mishap, flag))
+    assert list(results.failures) == ["both_seed1"] and len(results.runs) == 3
+    assert "the simulator &lt;b&gt;broke" in (results.path / "report.html").read_text()
+    flag.unlink()
+    results = study(tmp_path / "out", metrics=partial(Mishap, flag))
+    assert not results.failures
+    pd.testing.assert_frame_equal(results.evaluations, reference.evaluations, check_exact=True)
+
+
+def test_workers_give_the_same_results_and_survive_a_crash(tmp_path, reference):
+    (flag := tmp_path / "flag").touch()
+    results = study(tmp_path / "out", jobs=2, metrics=partial(Mishap, flag, kill=True))
+    assert list(results.failures) == ["both_seed1"] and "process died" in results.failures["both_seed1"]
+    expected = reference.evaluations.query("variant == 'dqn' or seed == 0").reset_index(drop=True)
+    pd.testing.assert_frame_equal(results.evaluations, expected, check_exact=True)
+
+
+def test_a_dask_cluster_gives_the_same_results_though_a_worker_is_killed(tmp_path, reference, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    (flag := tmp_path / "flag").touch()
+    options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(**options, scheduler_kwargs={"dashboard": False}) as cluster:
+        # The folder is relative to a directory that the workers are not in.
+        monkeypatch.chdir(tmp_path)
+        mishap = partial(Mishap, flag, kill=True, once=True)
+        results = study("out", dask=cluster.scheduler_address, metrics=mishap)
+    assert not flag.exists() and not results.failures
+    pd.testing.assert_frame_equal(results.evaluations, reference.evaluations, check_exact=True)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"steps": 80}, "n_timesteps is 60 there and 80 here"),
+        ({"env_kwargs": {"noise": 2}}, "env_kwargs is unset there"),
+        ({"env": "Corridor-v0"}, "env is 'MaxBiasMDP-v0' there"),
+        ({"sweep": {"gamma": [0.9]}}, "sweep is unset there"),
+    ],
+)
+def test_a_folder_with_another_study_is_refused(reference, changes, message):
+    before = modified(reference.path)
+    with pytest.raises(ValueError, match=message):
+        study(reference.path, **changes)
+    assert modified(reference.path) == before
+
+
+@pytest.mark.parametrize("name", ["report.html", "study.json"])
+def test_a_folder_with_other_files_is_refused(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(ValueError, match="folder"):
+        study(tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["{}"]
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"variants": ["dqn", "duelling"]}, "Did you mean 'dueling'"),
+        ({"seed": 3}, "Did you mean 'seeds'"),
+        ({"seeds": 0}, "at least 1"),
+        ({"seeds": 10**9}, "at most 100,000 runs"),
+        ({"sweep": {"noise": [0, 1]}}, "env_kwargs.noise"),
+        ({"sweep": {"env_kwargs.nois": [0, 1]}}, "Did you mean 'noise'"),
+        ({"sweep": {"env_kwargs.noise": [0, -1]}}, "noise must be"),
+        ({"gap_kwargs": {"epsilion": 0.1}}, "Did you mean 'epsilon'"),
+        ({"env": "Pendulum-v1"}, "Discrete"),
+        ({"env": Steady()}, "give an env id, or a function"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        study(tmp_path / "out", **changes)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_commands(tmp_path, capsys):
+    options = "--seeds 2 --steps 4e1 --evaluations 1 --variants dqn,double --jobs 1 --set learning_starts=50"
+    sweep = ["--sweep", "policy_kwargs.net_arch=[4],[4,4]"]
+    assert main(["ablate", "MaxBiasMDP-v0", "--out", str(tmp_path), *options.split(), *sweep]) == 0
+    printed = capsys.readouterr().out
+    assert "before their first update" in printed
+    assert "policy_kwargs.net_arch = [4, 4]\n  Double: indistinguishable." in printed
+    assert json.loads((tmp_path / "study.json").read_text())["definition"]["hyperparams"]["n_timesteps"] == 40
+
+    page = (tmp_path / "report.html").read_bytes()
+    (tmp_path / "report.html").unlink()
+    script = "import sys; from sb3_double_dueling.cli import main; main(); assert 'torch' not in sys.modules"
+    rebuilt = subprocess.run(
+        [sys.executable, "-c", script, "report", tmp_path], capture_output=True, text=True
+    )
+    assert (rebuilt.returncode, rebuilt.stdout) == (0, printed)
+    assert (tmp_path / "report.html").read_bytes() == page
