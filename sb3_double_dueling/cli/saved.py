@@ -148,7 +148,7 @@ _ZooLoader.add_constructor(
     "tag:yaml.org,2002:python/object/apply:collections.OrderedDict",
     lambda loader, node: dict(loader.construct_sequence(node, deep=True)[0]),  # type: ignore[arg-type]
 )
-_ZooLoader.add_constructor("tag:yaml.org,2002:python/tuple", yaml.SafeLoader.construct_yaml_seq)
+_ZooLoader.add_constructor("tag:yaml.org,2002:python/tuple", _ZooLoader.construct_yaml_seq)  # type: ignore[type-var]
 _ZooLoader.add_multi_constructor("tag:yaml.org,2002:python/", lambda loader, suffix, node: None)
 
 
