@@ -187,7 +187,7 @@ CORRIDOR = Study(
         # Short random walks from random cells: both heads learn from the same data, which covers every state.
         "env_kwargs": {"random_start": True, "max_episode_steps": 20},
         "sweep": {"env_kwargs.n_noops": [1, 6, 16]},
-        "variants": ("dqn", "dueling"),
+        "variants": ("double", "both"),
         "seeds": 6,
         "steps": 15_000,
         "evaluations": 3,
@@ -196,6 +196,8 @@ CORRIDOR = Study(
         "hyperparams": COMMON
         | _constant_epsilon(1.0)
         | {"buffer_size": 15_000, "learning_starts": 500, "target_update_interval": 100, "loss": "mse"}
+        # At 0.99 the values diverge with either head, and the error would measure only how fast.
+        | {"gamma": 0.9}
         # Dueling splits the second layer into two streams of about 25 units.
         | {"policy_kwargs": {"net_arch": [50, 50]}},
     },
@@ -212,7 +214,7 @@ DRUG_DOSING = Study(
         "env": "DrugDosing-v0",
         "sweep": {"env_kwargs.noise": [0.1, 1.0]},
         "variants": PAIR,
-        "seeds": 10,
+        "seeds": 8,
         "steps": 10_000,
         "evaluations": 5,
         "metrics": Toxicity,
