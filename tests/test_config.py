@@ -102,9 +102,10 @@ def test_a_config_survives_json_and_builds_what_it_says():
     config = Config.from_dict(data)
     env = config.make_env(0)
     model = config.make_model(env, 0)
-    assert isinstance(env, VecFrameStack) and isinstance(env.venv, VecNormalize)
-    assert (env.venv.gamma, env.venv.norm_reward, env.reset().shape) == (0.9, False, (2, 12))
+    assert isinstance(env, VecNormalize) and isinstance(env.venv, VecFrameStack)
+    assert (env.gamma, env.norm_reward, env.reset().shape) == (0.9, False, (2, 12))
     assert [env.step(np.zeros(2, int))[2].all() for _ in range(3)] == [False, False, True]
+    assert model.learn(120).replay_buffer.sample(5).observations.shape == (5, 12)
     assert isinstance(model.policy.optimizer, torch.optim.SGD)
     assert any(isinstance(layer, torch.nn.ELU) for layer in model.policy.modules())
     assert "ExponentialSchedule(" in data["hyperparams"]["exploration_schedule"]

@@ -90,7 +90,7 @@ class Config:
         return cls(data["env"], data["algo"], dict(data["hyperparams"]), tuple(data["imports"]))
 
     def make_env(self, seed: int | None, n_envs: int | None = None, render_mode: str | None = None) -> VecEnv:
-        """The env, wrapped in rl_zoo3's order: monitor, wrappers, vector wrappers, normalisation, frames.
+        """The env, wrapped in this order: monitor, wrappers, vector wrappers, frame stack, normalisation.
 
         :param seed: Env ``i`` is seeded with ``seed + i``.
         :param n_envs: How many copies. By default the entry's ``n_envs``, or one.
@@ -107,10 +107,11 @@ class Config:
             monitor_kwargs=self._kwargs("monitor_kwargs"),
         )
         env = self._wrap("vec_env_wrapper", env)
-        if (normalize := self._normalize_kwargs()) is not None:
-            env = VecNormalize(env, **normalize)
         if frames := self.hyperparams.get("frame_stack"):
             env = VecFrameStack(env, int(frames))
+        # rl_zoo3 stacks last, which fails off-policy: the buffer stores what enters VecNormalize.
+        if (normalize := self._normalize_kwargs()) is not None:
+            env = VecNormalize(env, **normalize)
         return env
 
     def make_model(self, env: VecEnv, seed: int | None, **extra: Any) -> Any:

@@ -108,13 +108,16 @@ def warnings(results: Results, setting: str) -> list[str]:
 
 def summary(results: Results) -> str:
     """The verdicts as plain text."""
-    lines = []
+    lines: list[str] = []
     for setting in results.settings:
         said = [*findings(results, setting), overestimation(results, setting), *warnings(results, setting)]
         label = setting_label(results, setting)
         lines += [label, *(f"  {line}" for line in said)] if label else map(str, said)
+    causes: dict[str, list[str]] = {}
     for name, traceback in results.failures.items():
-        lines.append(f"Run {name} failed: {traceback.strip().splitlines()[-1]}")
+        causes.setdefault(traceback.strip().splitlines()[-1], []).append(name)
+    for cause, (first, *others) in causes.items():
+        lines.append(f"Run {first}{f' and {len(others)} more' if others else ''} failed: {cause}")
     if results.unfinished:
         lines.append(
             f"Unfinished runs: {len(results.unfinished)}. Run the same study again to complete them."
