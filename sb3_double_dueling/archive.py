@@ -31,7 +31,8 @@ def reading(name: Any, what: str) -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, json.JSONDecodeError) as error:
         raise ValueError(
-            f"{name} is not {what}, or is cut short or damaged ({error}). Check the path, or use an older copy."
+            f"{name} is not {what}, or is cut short or damaged ({error}). "
+            "Check the path, or use an older copy."
         ) from error
 
 
@@ -43,7 +44,7 @@ class Contents:
         with zipfile.ZipFile(file) as archive:
             names = archive.namelist()
             if "data" not in names or "policy.pth" not in names:
-                raise ValueError(f"{name} is a zip file, but holds no SB3 model. Check the path.")
+                raise ValueError(f"{name} holds no SB3 model, or is cut short or damaged. Check the path.")
             #: Whether SB3 or sb3-contrib wrote it.
             self.is_stock = _HEADER not in names
             if not self.is_stock:

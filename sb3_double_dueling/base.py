@@ -50,6 +50,8 @@ class DoubleDuelingBase(Saving):
     priority_beta: Any
     compile: bool | str
     mixed_precision: bool
+    #: Saved, so that a loaded model can tell that its observations or rewards were scaled.
+    trained_with_vec_normalize = False
     # The stock classes set these.
     exploration_initial_eps: float
     exploration_final_eps: float
@@ -71,8 +73,12 @@ class DoubleDuelingBase(Saving):
         action_space = getattr(stock["env"], "action_space", None)
         if isinstance(action_space, gym.Space) and not isinstance(action_space, spaces.Discrete):
             raise ValueError(
-                f"{type(self).__name__} needs a Discrete action space, and this env has {action_space}. Wrap the "
-                "env so that it takes one number from a list, or use SAC, TD3 or PPO."
+                f"{type(self).__name__} needs a Discrete action space, and this env has {action_space}. "
+                "Wrap the env so that it takes one number from a list, or use SAC, TD3 or PPO."
+            )
+        if isinstance(getattr(stock["env"], "observation_space", None), spaces.Tuple):
+            raise ValueError(
+                "SB3 takes no Tuple observations. Wrap the env in gymnasium.wrappers.FlattenObservation."
             )
         stock_class.__init__(self, **stock)  # type: ignore[misc]
         vars(self).update({name: arguments[name] for name in RULES if name in arguments})
@@ -142,9 +148,9 @@ class DoubleDuelingBase(Saving):
             built = any(isinstance(module, layer) for module in self._nets()[0].modules())
             if built != getattr(self, name):
                 raise ValueError(
-                    f"{name}={getattr(self, name)}, but the network that {self.policy_class.__name__} built is "
-                    f"{'' if built else 'not '}{name}. Make a model with {name}={built}, or with a policy named by a "
-                    'string such as "MlpPolicy", or with a subclass of one in sb3_double_dueling.policies.'
+                    f"{name}={getattr(self, name)}, but the network that {self.policy_class.__name__} built "
+                    f"is {'' if built else 'not '}{name}. Make a model with {name}={built}, or name the "
+                    'policy by a string such as "MlpPolicy", or subclass one in sb3_double_dueling.policies.'
                 )
 
     def _configure_buffer(self, resize: bool) -> None:
@@ -152,8 +158,8 @@ class DoubleDuelingBase(Saving):
         for name in ("prioritized_replay", "action_masking"):
             if getattr(self, name) and not samples_natively(buffer):
                 raise ValueError(
-                    f"{name}=True needs the default buffer's sampling, which {type(buffer).__name__} replaces. "
-                    "Leave out one of the two."
+                    f"{name}=True needs the default buffer's sampling, which {type(buffer).__name__} "
+                    "replaces. Leave out one of the two."
                 )
         if resize:
             if type(buffer) is not TransitionBuffer:
@@ -170,15 +176,7 @@ class DoubleDuelingBase(Saving):
             buffer.n_steps, buffer.gamma = (self.n_steps if self.n_steps > 1 else buffer.n_steps), self.gamma
 
     def _start_run(self) -> None:
-        normalizer = self._vec_normalize_env
-        if (
-            normalizer is not None
-            and normalizer.norm_obs
-            and normalizer.observation_space != self.observation_space
-        ):
-            raise ValueError(
-                "A wrapper outside VecNormalize changes the observations. Apply VecNormalize last."
-            )
+        self.trained_with_vec_normalize = self._vec_normalize_env is not None
         if self.mixed_precision and not self._has_bfloat16():
             warnings.warn(
                 "This device has no bfloat16 arithmetic, so mixed_precision is not used.", stacklevel=4
@@ -267,8 +265,9 @@ class DoubleDuelingBase(Saving):
             record(tag, mean)
         if not math.isfinite(means[0]):
             raise NonFiniteError(
-                f"The gradient was not finite near step {self.num_timesteps}, so it was not applied. Look for "
-                "NaN or huge values in the replay buffer and in custom layers, or lower the learning rate."
+                f"The gradient was not finite near step {self.num_timesteps}, so it was not applied. Look "
+                "for NaN or huge values in the replay buffer and in custom layers, or lower the "
+                "learning rate."
             )
 
     def dump_logs(self) -> None:

@@ -44,6 +44,8 @@ class Rollout:
     pending: Step | None = None
     #: Whether the env may be in another state than ``_last_obs`` shows.
     needs_reset: bool = False
+    #: The observations last found to be finite.
+    checked: Any = None
 
 
 class Collecting(Acting):
@@ -174,7 +176,8 @@ class Collecting(Acting):
         self._apply_settings()
         if self.action_masking:
             check_has_masks(self.env)
-        if reset_num_timesteps or self._last_obs is None:
+        will_reset = reset_num_timesteps or self._last_obs is None
+        if will_reset:
             self._rollout = Rollout()
             end_episodes(self.replay_buffer)
         elif self._env_was_used():
@@ -185,14 +188,16 @@ class Collecting(Acting):
             self, total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         self._stepper = Stepper(self.env)
+        if will_reset:
+            self._last_original_obs = self._stepper.note_reset()
         self._refresh_engine()
         return setup
 
     def _env_was_used(self) -> bool:
         """Whether other code, such as ``evaluate_policy``, has moved the env since our last step."""
-        if self._env_fingerprint is not None:
-            return self._env_fingerprint != env_state.fingerprint(self.env)
-        return self._stepper is not None and self._stepper.was_reset_by_others()
+        if self._stepper is not None and self._stepper.was_reset_by_others():
+            return True
+        return self._env_fingerprint is not None and self._env_fingerprint != env_state.fingerprint(self.env)
 
     def collect_rollouts(
         self,
@@ -237,9 +242,7 @@ class Collecting(Acting):
     def _reset_env(self, stepper: Stepper, replay_buffer: ReplayBuffer) -> None:
         end_episodes(replay_buffer)
         self._last_obs = stepper.env.reset()  # type: ignore[assignment]
-        if self._vec_normalize_env is not None:
-            self._last_original_obs = self._vec_normalize_env.get_original_obs()
-        stepper.note_reset()
+        self._last_original_obs = stepper.note_reset()
         self._rollout.needs_reset = False
 
     def _finish_step(self, replay_buffer: ReplayBuffer, log_interval: int | None) -> None:
@@ -277,8 +280,11 @@ class Collecting(Acting):
             reward = step.raw[2]
             if normalizer.norm_obs:
                 obs, (raw_obs, next_obs) = self._last_original_obs, step.raw[:2]
-        for values, what in ((reward, "reward"), (obs, "observation"), (next_obs, "observation")):
-            check_finite(values, what, self.env, self.num_timesteps)
+        check_finite(reward, "reward", self.env, self.num_timesteps)
+        check_finite(next_obs, "observation", self.env, self.num_timesteps)
+        if obs is not self._rollout.checked:  # it is the first of an episode
+            check_finite(obs, "observation", self.env, self.num_timesteps)
+        self._rollout.checked = next_obs
         if isinstance(obs, dict):  # SB3's DictReplayBuffer changes the dicts that it is given
             obs, next_obs = dict(obs), dict(next_obs)
         replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]

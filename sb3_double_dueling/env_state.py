@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 from gymnasium.utils import EzPickle
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_double_dueling.env_access import call_on_env, layers
@@ -95,6 +96,7 @@ def _fingerprint(env: gym.Env) -> str:
     names = ("_elapsed_steps", "total_steps", "state")  # TimeLimit's, Monitor's, and many envs'
     generator = getattr(env.unwrapped, "_np_random", None)
     seen = [vars(layer).get(name) for layer in layers(env) for name in names]
+    seen += [len(layer.rewards) for layer in layers(env) if isinstance(layer, Monitor)]
     return repr((seen, hasattr(generator, "bit_generator") and generator.bit_generator.state))  # type: ignore[union-attr]
 
 

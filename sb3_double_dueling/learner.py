@@ -40,6 +40,8 @@ class Learner:
         self._online_modes, self._target_modes = Modes(online), Modes(target)
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.parameters = list(dict.fromkeys([*online.parameters(), *held]))
+        for parameter in self.parameters:
+            parameter.grad = None  # one that is frozen now must not keep an old gradient
         self._device = self.parameters[0].device
         self.adam = FusedAdam(optimizer) if is_plain_adam(optimizer) and all(map(fits_kernel, held)) else None
         # A tensor, so that a captured update sees its later values.

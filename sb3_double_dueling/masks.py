@@ -81,7 +81,8 @@ def reporting_next_masks(env: VecEnv) -> Iterator[None]:
 
 def take_next_masks(env: VecEnv, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
     """The legal actions in the states that the last step led to, all False where there is no knowing."""
-    masks = np.zeros((env.num_envs, int(env.action_space.n)), bool)  # type: ignore[attr-defined]
+    n_actions = int(env.action_space.n)  # type: ignore[attr-defined]
+    masks = np.zeros((env.num_envs, n_actions), np.bool_)
     for index, info in enumerate(infos):
         if _INFO_KEY in info:
             masks[index] = info.pop(_INFO_KEY)

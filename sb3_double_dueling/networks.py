@@ -114,7 +114,7 @@ class ValueNetwork(SavesAtomically):
             return DuelingHead(value, advantage, n_atoms, split=(n_value, width - n_value))
         if self._ends_in_cnn_dense_layer():  # as in the paper, the streams start at the convolutions
             extractor: Any = self.features_extractor
-            if isinstance(extractor.linear, nn.Sequential):
+            if not isinstance(extractor.linear, nn.Identity):  # as it is in a network being loaded
                 width = self.features_dim = extractor._features_dim = extractor.linear[0].in_features
                 extractor.linear = nn.Identity()
         hidden = list(stream_arch or FALLBACK_STREAM_ARCH)

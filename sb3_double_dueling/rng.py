@@ -1,6 +1,8 @@
 """The state of the global random number generators."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,3 +27,21 @@ def set_rng_state(state: dict[str, Any], device: th.device) -> None:
     th.set_rng_state(th.tensor(state["torch"]))
     if device.type == "cuda" and state["cuda"] is not None:
         th.cuda.set_rng_state(th.tensor(state["cuda"]), device)
+
+
+def seed_global_rngs(seed: int) -> None:
+    """Seed the generators that an env may use in place of its own."""
+    random.seed(seed)
+    np.random.seed(seed)
+    th.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def private_rngs(seed: int, device: th.device) -> Iterator[None]:
+    """Seed the global generators for the block, and put their states back after it."""
+    state = get_rng_state(device)
+    seed_global_rngs(seed)
+    try:
+        yield
+    finally:
+        set_rng_state(state, device)

@@ -6,10 +6,10 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_normalize
 
 from sb3_double_dueling.batch import for_each
-from sb3_double_dueling.env_access import call_on_env
+from sb3_double_dueling.env_access import call_on_env, layers
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
@@ -46,10 +46,10 @@ def check_finite(values: Any, what: str, env: VecEnv, step: int) -> None:
 
 def with_final_observations(obs: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
     """The states that a step led to: ``obs`` shows the next episode's first state where one ended."""
-    ended = [index for index, done in enumerate(dones.tolist()) if done]
-    if ended:
-        obs = for_each(np.array, obs)
-    for index in ended:
+    if True not in dones.tolist():
+        return obs
+    obs = for_each(np.array, obs)
+    for index in np.flatnonzero(dones):
         final = infos[index].get("terminal_observation")
         if isinstance(final, dict):
             for key, part in obs.items():
@@ -70,14 +70,30 @@ class Stepper:
         self.raw: tuple[Any, Any, np.ndarray] | None = None
         is_stock = type(self._base).step_wait is DummyVecEnv.step_wait and "step_wait" not in vars(self._base)
         wait: dict[VecEnv, Callable[[], StepResult]] = {self._base: self._step_dummy} if is_stock else {}
-        if (normalizer := unwrap_vec_normalize(env)) is not None:
+        normalizer = self._normalizer = unwrap_vec_normalize(env)
+        if normalizer is not None:
+            outside = layers(env)[: layers(env).index(normalizer)]
+            # SB3 adds this wrapper by itself, outside all others.
+            self._transposer = next(
+                (layer for layer in outside if isinstance(layer, VecTransposeImage)), None
+            )
+            below = self._transposer.venv if self._transposer else env
+            if normalizer.norm_obs and below.observation_space != normalizer.observation_space:
+                raise ValueError(
+                    "A wrapper outside VecNormalize changes the observations. Apply VecNormalize last."
+                )
             self._step_below_normalizer = wait.get(normalizer.venv, normalizer.venv.step_wait)
             wait[normalizer.venv] = self._tap
         self._hooks = [(vars(layer), hook, vars(layer).get("step_wait")) for layer, hook in wait.items()]
-        self.note_reset()
-
-    def note_reset(self) -> None:
         self._reset_info = self._base.reset_infos[0]
+
+    def note_reset(self) -> Any:
+        """Call it after resetting the env. Under VecNormalize it returns the observations as they were."""
+        self._reset_info = self._base.reset_infos[0]
+        return self._normalizer and self._transposed(self._normalizer.get_original_obs())
+
+    def _transposed(self, obs: Any) -> Any:
+        return self._transposer.transpose_observations(obs) if self._transposer else obs
 
     def was_reset_by_others(self) -> bool:
         """Whether something, such as an ``EvalCallback`` on the training env, reset it since our step."""
@@ -98,7 +114,11 @@ class Stepper:
 
     def _tap(self) -> StepResult:
         obs, rewards, dones, infos = result = self._step_below_normalizer()
-        self.raw = (obs, with_final_observations(obs, dones, infos), rewards)
+        self.raw = (
+            self._transposed(obs),
+            self._transposed(with_final_observations(obs, dones, infos)),
+            rewards,
+        )
         # One NaN would stay in the running statistics for good.
         for values, what in ((rewards, "reward"), (obs, "observation")):
             check_finite(values, what, self.env, self._step_number)

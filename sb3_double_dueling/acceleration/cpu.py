@@ -43,21 +43,23 @@ class _TensorsOnly(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def compile_function(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> Program:
-    """Compile ``function``, which is run once and uses no changing tensor outside ``tensors``.
-
-    :return: The same computation on any list of tensors with the same shapes, strides and types.
-    """
+def trace(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> th.fx.GraphModule:
+    """Run ``function``, which uses no changing tensor outside ``tensors``, and record its operations."""
 
     def traced(_: list[th.Tensor]) -> list[th.Tensor]:
         with _TensorsOnly(), SmallConvolutions():
             return function()
 
-    graph = make_fx(traced, decomposition_table=DECOMPOSITIONS)(tensors)
+    return make_fx(traced, decomposition_table=DECOMPOSITIONS)(tensors)
+
+
+def compile_function(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> Program:
+    """The computation that :func:`trace` records, for any tensors of the same shapes, strides and types."""
+    graph = trace(function, tensors)
     path = cache_folder() / f"{_digest(graph, tensors)}.pt2"
     if not path.exists():
         _build(graph, [tensor.detach() for tensor in tensors], path)
-    return th._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).run  # type: ignore[attr-defined]
+    return th._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).run
 
 
 def _digest(graph: th.fx.GraphModule, tensors: list[th.Tensor]) -> str:

@@ -22,7 +22,7 @@ BREAK_EVEN = {"cpu": 24_000, "cuda": 1_000}
 STEPS_PER_UPDATE_SAVED = 6
 
 
-def pays_to_capture(device: th.device, n_updates: float, n_steps: int) -> bool:
+def pays_to_capture(device: th.device, n_updates: float, n_steps: float) -> bool:
     """Whether a run of this length wins back the time that compiling or recording takes."""
     return n_updates + n_steps / STEPS_PER_UPDATE_SAVED >= BREAK_EVEN.get(device.type, np.inf)
 
@@ -49,6 +49,8 @@ def _bind_actor(
 
 class Engine:
     """Holds only what can be derived from the model, so a copy or a pickle of it starts empty."""
+
+    _watch: Watch
 
     def __init__(self) -> None:
         self._allowance = Allowance()

@@ -89,6 +89,8 @@ class Runner:
         return self._function(*(for_each(lambda tensor: tensor.to(self._device), part) for part in arguments))
 
     def _try_to_capture(self, arguments: Sequence[Any], signature: Hashable) -> Program | None:
+        if self._watch.changed():  # since it was made, so this runner is about to be dropped
+            return None
         try:
             if self._watch.has_hooks():
                 raise RuntimeError("the network has hooks")
@@ -104,15 +106,15 @@ class Runner:
         copy = partial(th.Tensor.to, device=self._device, copy=True, memory_format=th.contiguous_format)
         arguments = [for_each(copy, part) for part in arguments]
         call, inputs = partial(self._function, *arguments), leaves(*arguments)
-        self._check_is_pure(call)
-        if not self._on_cpu:
-            self._allowance.spend()
-            return CudaGraph(call, inputs)
-        description = self._watch.description()
+        description = self._watch.description() if self._on_cpu else None
         key = (self._name, description, signature, th.get_num_threads())
+        if key not in _PROGRAMS:
+            self._allowance.spend()
+        self._check_is_pure(call)  # it also lets the function set itself up
+        if not self._on_cpu:
+            return CudaGraph(call, inputs)
         if key in _PROGRAMS:
             return _PROGRAMS[key]
-        self._allowance.spend()
         program = compile_function(call, inputs + self._state)
         if description is not None:
             _PROGRAMS[key] = program

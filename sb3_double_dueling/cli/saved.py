@@ -70,7 +70,7 @@ class SavedAgent:
             named = args.vec_normalize.lower() != "none"
             statistics = Path(args.vec_normalize).expanduser().read_bytes() if named else None
         elif statistics is None:
-            _refuse_missing_statistics(path, config, has_record=bool(record))
+            _refuse_missing_statistics(path, model, config, has_record=bool(record))
         return cls(path, model, config, statistics)
 
     def make_env(self, seed: int, n_envs: int = 1, render_mode: str | None = None) -> VecEnv:
@@ -196,11 +196,13 @@ def _config(args: argparse.Namespace, record: dict[str, Any]) -> Config:
     return config.updated({"env_wrapper": recorded + added})
 
 
-def _refuse_missing_statistics(path: Path, config: Config, has_record: bool) -> None:
+def _refuse_missing_statistics(path: Path, model: Any, config: Config, has_record: bool) -> None:
     """A model that was trained on normalised data gives wrong answers without it, and no error."""
     remedy = "Give them with --vec-normalize FILE, or say --vec-normalize none."
     if config.hyperparams.get("normalize"):
         raise ValueError(f"These settings use VecNormalize, but {path} has no statistics with it. {remedy}")
+    if model.trained_with_vec_normalize:
+        raise ValueError(f"{path} was trained with VecNormalize, but has no statistics with it. {remedy}")
     nearby = [file for file in sorted(path.parent.glob("*.pkl")) if "norm" in file.name.lower()]
     if nearby and not has_record:
         raise ValueError(f"{nearby[0]} may be the statistics that {path.name} was trained with. {remedy}")

@@ -9,8 +9,8 @@ from stable_baselines3.common import monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
+from sb3_double_dueling.env_access import call_on_env, overridden
 from sb3_double_dueling.envs import make_env
-from sb3_double_dueling.gap.borrowing import call_on_env, overridden
 from sb3_double_dueling.gap.copying import WHAT_TO_PASS, copy_envs
 from sb3_double_dueling.gap.probe import probed, running_statistics
 from sb3_double_dueling.gap.units import check_same_wrappers, choose_vec_wrappers, rewrap

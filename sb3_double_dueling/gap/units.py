@@ -10,7 +10,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
-from sb3_double_dueling.gap.borrowing import call_on_env, layers
+from sb3_double_dueling.env_access import call_on_env, layers
 from sb3_double_dueling.gap.copying import RENDERERS, WHAT_TO_PASS
 
 _NEUTRAL = (

@@ -1,6 +1,7 @@
 """The default replay buffer."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class TransitionBuffer(ReplayBuffer):
     def _allocate(self) -> None:
         shape = (self.buffer_size, self.n_envs)
         space = self.observation_space
-        parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        parts: dict[Any, Any] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
         self._stores = {key: make_store(*shape, part) for key, part in parts.items()}
         self._observation_bytes = sum(
             np.prod(part.shape, dtype=int) * part.dtype.itemsize for part in parts.values()
@@ -96,17 +97,16 @@ class TransitionBuffer(ReplayBuffer):
         # A jump in the observation is a boundary even if nobody announced it.
         self.continues[row - 1] = joined
         self.continues[row] = False
-        self.actions[row, :, 0] = np.asarray(action).ravel()
+        self.actions[row].flat = action
         self.rewards[row] = reward
-        self.dones[row] = done
-        ended = self.dones[row].tolist()
-        if any(ended):
-            self._open = np.logical_not(ended)
+        if np.count_nonzero(done):
+            self.dones[row] = done
+            self._open = self.dones[row] == 0
             truncated = [info.get("TimeLimit.truncated", False) for info in infos]
             self.timeouts[row] = self.handle_timeout_termination and truncated
         else:
             self._open = True
-            self.timeouts[row] = 0
+            self.dones[row] = self.timeouts[row] = 0
         if self.next_masks is not None:
             self.next_masks[row] = False
         if self.sampler is not None:
@@ -232,10 +232,9 @@ class TransitionBuffer(ReplayBuffer):
         actions, dones, rewards, discounts = (
             th.from_numpy(column[:, None]).to(self.device) for column in columns
         )
-        obs, next_obs = (
-            for_each(lambda part: part.to(self.device), self._tensors(*where, env))
-            for where in ((slots, False), (last, True))
-        )
+        to_device = partial(th.Tensor.to, device=self.device)
+        obs = for_each(to_device, self._tensors(slots, False, env))
+        next_obs = for_each(to_device, self._tensors(last, True, env))
         samples: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return samples(obs, actions, next_obs, dones, rewards, discounts)
 

@@ -21,10 +21,12 @@ class ArrayStore:
 
     def write(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> bool | np.ndarray:
         """Store a row. Return whether each env starts where its last row ended; True means all do."""
-        last = self.next_observations[row - 1].tobytes()
-        self.observations[row] = obs.reshape(self._row_shape)
-        self.next_observations[row] = next_obs.reshape(self._row_shape)
-        now = self.observations[row].tobytes()
+        observations, next_observations = self.observations, self.next_observations
+        if obs.shape != self._row_shape or next_obs.shape != self._row_shape:
+            obs, next_obs = obs.reshape(self._row_shape), next_obs.reshape(self._row_shape)
+        last = next_observations[row - 1].tobytes()
+        observations[row], next_observations[row] = obs, next_obs
+        now = obs.tobytes() if obs.dtype is observations.dtype else observations[row].tobytes()
         if now == last:
             return True
         n_envs = self._row_shape[0]

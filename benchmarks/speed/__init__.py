@@ -1,0 +1,1 @@
+"""Env steps per second of ``learn()``, beside SB3 and other peers."""

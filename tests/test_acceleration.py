@@ -1,0 +1,278 @@
+"""Compiled code and CUDA graphs against the eager path. Each new architecture takes seconds to compile."""
+
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN
+from sb3_double_dueling.acceleration import EagerFallbackWarning, cpu, runner
+from tests.helpers import Counter, assert_same_weights, make, masked_env, weights
+from tests.test_checkpoints import Checkpoints
+
+needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+pytestmark = pytest.mark.filterwarnings("error::sb3_double_dueling.acceleration.EagerFallbackWarning")
+RANDOM_PLAY = {"exploration_schedule": lambda _: 1.0}  # which spares compiling the actor
+
+
+def assert_paths_agree(run, atol=1e-5):
+    eager = run(False)
+    eager_rng = th.get_rng_state()
+    captured = run(True)
+    assert all(captured._engine._updater._programs.values()) and captured._engine._updater._programs
+    assert th.equal(th.get_rng_state(), eager_rng)
+    assert_same_weights(captured, eager, atol)
+    for ours, theirs in zip(captured.policy.parameters(), eager.policy.parameters(), strict=True):
+        th.testing.assert_close(ours.grad, theirs.grad, atol=100 * atol, rtol=0)
+    assert dict(captured.logger.name_to_value) == pytest.approx(
+        dict(eager.logger.name_to_value), abs=100 * atol
+    )
+    return captured
+
+
+def reload(model):
+    model.save(file := io.BytesIO())
+    return DoubleDuelingDQN.load(file, "CartPole-v1", device=model.device)
+
+
+CHANGES = {
+    "nothing": lambda model: None,
+    "set_parameters": lambda model: model.set_parameters(make(seed=5).learn(40).get_parameters()),
+    "load_from_vector": lambda model: model.policy.load_from_vector(model.policy.parameters_to_vector() / 2),
+    "another optimizer": lambda model: setattr(
+        model.policy, "optimizer", th.optim.SGD(model.q_net.parameters(), 1, 0.9)
+    ),
+    "cleared state": lambda model: model.policy.optimizer.state.clear(),
+    "betas": lambda model: model.policy.optimizer.param_groups[0].update(betas=(0.5, 0.6)),
+    "settings": lambda model: vars(model).update(
+        gamma=0.5, max_grad_norm=0.01, tau=0.5, gradient_steps=3, n_steps=2
+    ),
+    "train mode": lambda model: model.policy.set_training_mode(True),
+    "save and load": reload,
+}
+
+
+@on_each_device
+def test_captured_equals_eager_through_changes(device):
+    for change in CHANGES.values():
+
+        def run(compile, change=change):
+            model = make(
+                compile=compile, device=device, learning_rate=lambda remaining: 1e-3 * (remaining + 0.1)
+            ).learn(80)
+            return (change(model) or model).learn(80, reset_num_timesteps=False)
+
+        assert_paths_agree(run)
+
+    checkpoints = Checkpoints([41])
+    unbroken = make(compile=True, device=device).learn(96, checkpoints)
+    resumed = DoubleDuelingDQN.load_checkpoint(checkpoints.files[0], "CartPole-v1", device=device).resume()
+    assert_same_weights(resumed, unbroken, atol=0 if device == "cpu" else 1e-6)
+
+
+def test_later_runs_and_processes_reuse_the_compiled_code(monkeypatch):
+    make(compile=True).learn(80)
+    monkeypatch.setattr(runner, "compile_function", None)
+    make(compile=True, seed=1).learn(80)
+    script = "import tests.helpers as h; from sb3_double_dueling.acceleration import cpu"
+    script += "; h.th.set_num_threads(1); cpu._build = None; h.make(compile=True).learn(80)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "eagerly" not in result.stderr
+
+
+class Regularized(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.layers = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.3))
+
+    def forward(self, obs):
+        return self.layers(obs)
+
+
+REGULARIZED = {"policy_kwargs": {"features_extractor_class": Regularized, "net_arch": [8]}}
+
+
+@on_each_device
+def test_batch_norm_dropout_priorities_and_frozen_parameters(device):
+    def run(compile):
+        model = make(compile=compile, device=device, prioritized_replay=True, **REGULARIZED, **RANDOM_PLAY)
+        model.q_net.features_extractor.layers[0].requires_grad_(False)
+        return model.learn(80)
+
+    initial = make(device=device, **REGULARIZED).q_net.features_extractor.layers
+    model = assert_paths_agree(run)
+    layers = model.q_net.features_extractor.layers
+    assert th.equal(layers[0].weight, initial[0].weight)
+    assert layers[2].num_batches_tracked == model._n_updates  # the selection pass and warm-up left no trace
+
+
+@on_each_device
+def test_quantiles_noise_and_masks(device):
+    settings = dict(
+        noisy=True, action_masking=True, n_steps=3, policy_kwargs={"n_quantiles": 5, "net_arch": [8]}
+    )
+    assert_paths_agree(
+        lambda compile: make(
+            masked_env(), DoubleDuelingQRDQN, compile=compile, device=device, **settings
+        ).learn(80)
+    )
+
+
+@on_each_device
+def test_convolutions(device):
+    assert_paths_agree(
+        lambda compile: make(
+            "MiniPong-v0", policy="CnnPolicy", compile=compile, device=device, learning_rate=1e-5
+        ).learn(48)
+    )
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Runs the trace in place of its compiled form, which keeps all that a capture would bake in."""
+    made = []
+
+    def compile_function(function, tensors):
+        graph = cpu.trace(function, tensors)
+        made.append(graph)
+        return lambda inputs: graph([tensor.detach() for tensor in inputs])
+
+    monkeypatch.setattr(runner, "compile_function", compile_function)
+    monkeypatch.setattr(runner, "_PROGRAMS", {})
+    return made
+
+
+def extractor(forward):
+    def init(self, space):
+        BaseFeaturesExtractor.__init__(self, space, 4)
+        self.scale, self.options, self.offset, self.dropout = (
+            1.0,
+            {"scale": 1.0},
+            th.zeros(4),
+            nn.Dropout(0.0),
+        )
+
+    return {
+        "features_extractor_class": type(
+            "Custom", (BaseFeaturesExtractor,), {"__init__": init, "forward": forward}
+        )
+    }
+
+
+EDITS = {
+    "an attribute": lambda model: setattr(model.q_net.features_extractor, "scale", 3.0),
+    "a dict": lambda model: model.q_net.features_extractor.options.update(scale=3.0),
+    "a tensor in place": lambda model: model.q_net.features_extractor.offset.add_(1),
+    "a tensor": lambda model: setattr(model.q_net.features_extractor, "offset", th.ones(4)),
+    "a stock layer's setting": lambda model: setattr(model.q_net.features_extractor.dropout, "p", 0.5),
+    "a layer": lambda model: model.q_net.q_net.__setitem__(1, nn.Tanh()),
+    "freezing": lambda model: model.q_net.q_net[0].requires_grad_(False),
+    "the algorithm": lambda model: vars(model).update(double=False, loss="mse", batch_size=5),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_edits_between_updates_are_seen(edit, traces):
+    custom = extractor(lambda self, obs: self.dropout(obs * self.scale * self.options["scale"] + self.offset))
+
+    def run(compile):
+        def callback(local, _):
+            if local["self"].num_timesteps == 40:
+                edit(local["self"])
+            return True
+
+        return make(compile=compile, policy_kwargs=custom).learn(64, callback)
+
+    assert_paths_agree(run)
+
+
+def count_calls(self, obs):
+    self.scale += 0.01
+    return obs * self.scale
+
+
+UNCAPTURABLE = {
+    "outside torch": lambda self, obs: obs + np.random.rand(),
+    "its own attributes": count_calls,
+    "numpy": lambda self, obs: th.tensor(np.sin(obs.numpy())),
+    "Running eagerly": lambda self, obs: obs if obs.sum() > 0 else -obs,
+}
+
+
+@pytest.mark.parametrize("reason", UNCAPTURABLE)
+def test_a_net_that_cannot_be_captured_trains_eagerly_and_says_so_once(reason, traces):
+    custom = extractor(UNCAPTURABLE[reason])
+    with pytest.warns(EagerFallbackWarning, match=reason) as caught:
+        model = make(compile=True, policy_kwargs=custom).learn(64)
+    assert len(caught) == 1
+    assert_same_weights(model, make(compile=False, policy_kwargs=custom).learn(64))
+
+
+def test_hooks_added_later_fire(traces):
+    model, calls = make(compile=True).learn(40), []
+    model.q_net.q_net[0].weight.register_hook(lambda _: calls.append("gradient"))
+    model.q_net_target.register_forward_hook(lambda *_: calls.append("forward"))
+    model.policy.optimizer.register_step_post_hook(lambda *_: calls.append("step"))
+    with pytest.warns(EagerFallbackWarning, match="hooks"):
+        model.train(2, 8)
+    assert calls == ["forward", "gradient", "step"] * 2
+
+
+def test_a_net_that_keeps_changing_stops_being_compiled(traces):
+    def anneal(local, _):
+        local["self"].q_net.features_extractor.scale *= 0.99
+        return True
+
+    with pytest.warns(EagerFallbackWarning, match="keeps changing"):
+        make(compile=True, policy_kwargs=extractor(lambda self, obs: obs * self.scale)).learn(80, anneal)
+    assert len(traces) == runner.FREE_CAPTURES
+
+
+def test_without_a_compiler_it_trains_eagerly(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    script = "import tests.helpers as h"
+    script += "; h.assert_same_weights(*(h.make(compile=on).learn(60) for on in (True, False)))"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stderr.count("Running eagerly") == 1
+    assert "C++ compiler" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("steps", "settings", "expected"),
+    [
+        (5_000, {}, False),
+        (100_000, {}, True),
+        (25_000, {"train_freq": 1}, True),
+        (100_000, {"compile": False}, False),
+    ],
+)
+def test_auto_decides_by_the_planned_counts(steps, settings, expected):
+    assert make(Counter(), **settings).learn(steps, lambda *_: False)._capture is expected
+
+
+def test_mixed_precision_stays_close_and_is_off_by_default(monkeypatch):
+    monkeypatch.setattr(DoubleDuelingDQN, "_has_bfloat16", lambda self: True)
+    full, mixed = (make(mixed_precision=on, **RANDOM_PLAY).learn(60) for on in (False, True))
+    obs = np.ones(4)
+    assert mixed.q_values(obs) == pytest.approx(full.q_values(obs), abs=0.01)
+    assert mixed.q_values(obs).tolist() != full.q_values(obs).tolist()
+    assert {value.dtype for value in weights(mixed).values()} == {th.float32}
+    monkeypatch.setattr(DoubleDuelingDQN, "_has_bfloat16", lambda self: False)
+    with pytest.warns(UserWarning, match="no bfloat16"):
+        assert_same_weights(make(mixed_precision=True, **RANDOM_PLAY).learn(60), full)
+
+
+@needs_cuda
+@pytest.mark.parametrize(("first", "second"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_files_move_between_devices(first, second):
+    checkpoints = Checkpoints([41])
+    unbroken = make(compile=True, device=first).learn(96, checkpoints)
+    resumed = DoubleDuelingDQN.load_checkpoint(checkpoints.files[0], "CartPole-v1", device=second).resume()
+    assert_same_weights(resumed, unbroken, atol=1e-4)
