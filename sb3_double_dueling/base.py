@@ -93,6 +93,7 @@ class DoubleDuelingBase(Saving):
         check_settings(self)
         self._engine, self._rollout, self._stepper, self._env_fingerprint = Engine(), Rollout(), None, None
         self._settings: tuple[Any, ...] = ()
+        self._counts_at_setup = (self._n_updates, self._n_calls)
         self._unreported: list[th.Tensor] = []
         head = {"dueling": self.dueling, "noisy": self.noisy}
         if not any(head.values()):
@@ -191,8 +192,9 @@ class DoubleDuelingBase(Saving):
         calls = max(self._total_timesteps - max(self.num_timesteps, self.learning_starts), 0) / self.n_envs
         steps_per_rollout = frequency if unit is TrainFrequencyUnit.STEP else frequency * 100  # a guess
         per_call = self.n_envs if self.gradient_steps < 0 else self.gradient_steps / steps_per_rollout
-        # Earlier updates count too, so that a loop of short learn() calls is compiled in the end.
-        pays = pays_to_capture(self.device, self._n_updates + calls * per_call, self._n_calls + calls)
+        # Work since the model was built or loaded counts too, so a loop of short runs compiles at last.
+        n_updates = self._n_updates - self._counts_at_setup[0] + calls * per_call
+        pays = pays_to_capture(self.device, n_updates, self._n_calls - self._counts_at_setup[1] + calls)
         self._capture = pays if self.compile == "auto" else bool(self.compile)
 
     def _has_bfloat16(self) -> bool:

@@ -91,11 +91,16 @@ class Learner:
             metrics = th.cat([norm.view(1), per_sample.mean(dim=1)])
             return [metrics, errors, (norm < math.inf).logical_not().float(), *gradients]
 
-    def apply(self, outputs: list[th.Tensor]) -> None:
-        """The second half: step the optimizer with what :meth:`gradients` returned, if that is finite."""
-        _, _, not_finite, *gradients = outputs
+    def set_gradients(self, outputs: list[th.Tensor]) -> list[th.Tensor]:
+        """Put the gradients among ``outputs`` in each parameter's ``grad``, and return them."""
+        gradients = outputs[3:]
         for parameter, gradient in zip(self._trained, gradients, strict=True):
             parameter.grad = gradient
+        return gradients
+
+    def apply(self, outputs: list[th.Tensor]) -> None:
+        """The second half: step the optimizer with what :meth:`gradients` returned, if that is finite."""
+        not_finite, gradients = outputs[2], self.set_gradients(outputs)
         if self.adam is not None:
             self.adam.step(self._trained, gradients, skip=not_finite)
         elif not not_finite:

@@ -1,8 +1,7 @@
 """Checks of a model's settings, which say what is wrong before a run wastes time on it."""
 
 import math
-from collections.abc import Callable, Iterable
-from difflib import get_close_matches
+from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
@@ -66,15 +65,6 @@ def check_settings(model: Any) -> None:
     for name, (is_valid, expected) in RULES.items():
         if not is_valid(value := getattr(model, name)):
             raise ValueError(f"{name} must be {expected}, not {value!r}.")
-
-
-def check_names(given: Iterable[str], known: Iterable[str], what: str) -> None:
-    """Raise ``ValueError``, with a suggestion, for a name in ``given`` that is not ``known``."""
-    known = list(known)
-    for name in given:
-        if name not in known:
-            hint = "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, known, n=1))
-            raise ValueError(f"{name!r} is not {what}.{hint}")
 
 
 def env_from_id(env_id: str) -> gym.Env:

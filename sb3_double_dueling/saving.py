@@ -18,9 +18,10 @@ from sb3_double_dueling import env_state
 from sb3_double_dueling.archive import Contents, add_entries, reading
 from sb3_double_dueling.collecting import Collecting, Rollout, Step
 from sb3_double_dueling.files import PathOrFile, open_to_load, open_to_save
-from sb3_double_dueling.options import check_names, env_from_id
+from sb3_double_dueling.options import env_from_id
 from sb3_double_dueling.replay import STOCK_BUFFERS, TransitionBuffer, end_episodes, upgrade
 from sb3_double_dueling.rng import get_rng_state, set_rng_state
+from sb3_double_dueling.suggestions import check_names
 
 SelfModel = TypeVar("SelfModel", bound="Saving")
 
@@ -33,6 +34,7 @@ _DERIVED = [
     "_policy_is_greedy",
     "_settings",
     "_unreported",
+    "_counts_at_setup",
 ]
 
 
@@ -92,9 +94,7 @@ class Saving(Collecting):
                 other = "DoubleDuelingQRDQN" if contents.has_quantiles else "DoubleDuelingDQN"
                 raise ValueError(f"{path} holds another kind of model. Load it with {other}.load().")
             parameters = [inspect.signature(owner.__init__).parameters for owner in cls.__mro__]  # type: ignore[misc]
-            check_names(
-                kwargs, set(contents.data).union(*parameters) - {"policy"}, f"a setting of {cls.__name__}"
-            )
+            check_names(kwargs, set(contents.data).union(*parameters) - {"policy"}, "setting")
             for name in ("dueling", "noisy"):
                 saved = contents.data.get(name, False)
                 if kwargs.get(name, saved) != saved:
@@ -177,12 +177,12 @@ class Saving(Collecting):
         if self.env is None:
             raise ValueError("A model with no env has no run to checkpoint. Use save().")
         rollout = self._rollout
-        disturbed = self._env_was_used()
         run = {
-            "rollout": vars(rollout)
-            | {
+            "rollout": {
+                "steps": rollout.steps,
+                "episodes": rollout.episodes,
                 "pending": rollout.pending and rollout.pending._asdict(),
-                "needs_reset": rollout.needs_reset or disturbed,
+                "needs_reset": rollout.needs_reset or self._env_was_used(),
             },
             "env": env_state.capture(self.env),
             "rngs": get_rng_state(self.device),

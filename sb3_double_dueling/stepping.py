@@ -63,7 +63,9 @@ class Stepper:
     """Steps ``env`` as ``env.step`` does. The hooks that it needs are in place only during a step."""
 
     def __init__(self, env: VecEnv) -> None:
-        self.env, self._base = env, env.unwrapped
+        self.env = env
+        # An adapter for another library's vector env wraps something that is no VecEnv.
+        self._base = [layer for layer in layers(env) if isinstance(layer, VecEnv)][-1]
         self._step_number = 0
         #: Under VecNormalize, the last step before it was scaled and clipped: the observations, the
         #: states that the step led to, and the rewards.

@@ -26,7 +26,7 @@ def greedy_actions(values: th.Tensor, masks: th.Tensor | None = None) -> th.Tens
     """The legal action of highest expected value in each state."""
     q_values = expectation(values)
     if masks is not None:
-        q_values = th.where(masks, q_values, -th.inf)
+        q_values = q_values.masked_fill(~masks, -th.inf)
     return q_values.argmax(dim=1)
 
 

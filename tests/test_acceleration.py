@@ -257,6 +257,13 @@ def test_auto_decides_by_the_planned_counts(steps, settings, expected):
     assert make(Counter(), **settings).learn(steps, lambda *_: False)._capture is expected
 
 
+def test_auto_counts_earlier_runs_but_not_those_before_loading():
+    model = make().learn(4)
+    model._n_updates += 10**6
+    assert model.learn(4, lambda *_: False)._capture
+    assert not reload(model).learn(4)._capture
+
+
 def test_mixed_precision_stays_close_and_is_off_by_default(monkeypatch):
     monkeypatch.setattr(DoubleDuelingDQN, "_has_bfloat16", lambda self: True)
     full, mixed = (make(mixed_precision=on, **RANDOM_PLAY).learn(60) for on in (False, True))

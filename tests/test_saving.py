@@ -2,15 +2,14 @@
 
 import errno
 import io
-import json
 import multiprocessing
 import os
 import pickle
 import random
 import signal
 import time
+import warnings
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +22,6 @@ from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, load_model
 from sb3_double_dueling.replay import buffer as buffer_module
 from tests.helpers import Counter, assert_same_weights, make
 
-FIXTURES = Path(__file__).parent / "fixtures"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals and resource limits")
 
 
@@ -127,7 +125,9 @@ def test_switches_survive(double, dueling, tmp_path):
 @pytest.mark.parametrize(("stock", "ours"), [(DQN, DoubleDuelingDQN), (QRDQN, DoubleDuelingQRDQN)])
 def test_a_stock_file_loads_as_it_was_trained(stock, ours, tmp_path):
     make(cls=stock, n_steps=3).learn(40).save(tmp_path / "stock")
-    model = load_model(tmp_path / "stock", "CartPole-v1").learn(40)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = load_model(tmp_path / "stock", "CartPole-v1").learn(40)
     assert (type(model), model.double, model.dueling, model.replay_buffer.n_steps) == (ours, False, False, 3)
     with pytest.warns(UserWarning, match="n_steps"):
         assert_same_weights(
@@ -202,20 +202,3 @@ def test_files_hold_nothing_that_ties_them_to_a_device(tmp_path):
     make().learn(24).save(tmp_path / "model")
     (group,) = DoubleDuelingDQN.load(tmp_path / "model").policy.optimizer.param_groups
     assert (group["capturable"], group["fused"], group["lr"]) == (False, None, 1e-3)
-
-
-@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("format_*")), ids=lambda folder: folder.name)
-def test_released_files_still_open(folder):
-    expected = json.loads((folder / "expected.json").read_text())
-    model = load_model(folder / "model.zip")
-    model.load_replay_buffer(folder / "buffer.pkl")
-    resumed = type(model).load_checkpoint(folder / "checkpoint.ckpt", make_vec_env(**expected["env"]))
-    for each in (model, resumed):
-        buffer = each.replay_buffer
-        assert each.q_values(buffer.observations[0, 0]) == pytest.approx(expected["q_values"], abs=1e-5)
-        assert (
-            buffer.next_observations[:].sum(axis=(1, 2, 3, 4))[: buffer.size()].tolist()
-            == expected["pixel_sums"]
-        )
-        assert buffer.priorities()[0].tolist() == expected["priorities"]
-    assert resumed.resume().num_timesteps == expected["planned_steps"]

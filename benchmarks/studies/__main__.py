@@ -7,8 +7,8 @@ from benchmarks.studies.definitions import STUDIES
 from benchmarks.studies.export import export
 from benchmarks.studies.page import RESULTS, ROOT, write_page
 from sb3_double_dueling.experiments import ablate
-from sb3_double_dueling.experiments.names import check_names
 from sb3_double_dueling.experiments.verdict import summary
+from sb3_double_dueling.suggestions import check_names
 
 
 def main() -> int:

@@ -117,7 +117,9 @@ class Engine:
     def update(self, batch: Batch, capture: bool) -> tuple[th.Tensor, th.Tensor]:
         """Take one gradient step. Return its metrics and each sample's absolute TD error."""
         outputs = self._updater(batch, capture)
-        if not self._whole:
+        if self._whole:
+            self._learner.set_gradients(outputs)
+        else:
             self._learner.apply(outputs)
         metrics, errors = outputs[:2]
         return (metrics if metrics.is_cpu else metrics.clone()), errors

@@ -14,8 +14,9 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_double_dueling.checkpoint import latest_checkpoint
 from sb3_double_dueling.experiments.config import Config
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.files import atomic_write, check_format_version
 
+FORMAT_VERSION = 1
 MODEL = "model.zip"
 CONFIG = "config.json"
 CHECKPOINTS = "checkpoints"
@@ -39,13 +40,15 @@ class Run:
                 folder.mkdir()
                 break
         with atomic_write(folder / CONFIG) as file:
-            file.write(json.dumps(config.to_dict() | {"seed": seed}, indent=2).encode())
+            data = {"format_version": FORMAT_VERSION, **config.to_dict(), "seed": seed}
+            file.write(json.dumps(data, indent=2).encode())
         return cls(folder, config, seed)
 
     @classmethod
     def open(cls, folder: Path) -> "Run":
         try:
             data = json.loads((folder / CONFIG).read_bytes())
+            check_format_version(data["format_version"], FORMAT_VERSION, str(folder / CONFIG))
             return cls(folder, Config.from_dict(data), data["seed"])
         except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, KeyError) as error:
             raise ValueError(

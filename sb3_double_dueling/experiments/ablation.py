@@ -17,12 +17,12 @@ from sb3_double_dueling.experiments.events import write_events
 from sb3_double_dueling.experiments.folder import VARIANTS, StudyFolder
 from sb3_double_dueling.experiments.hyperparams import as_list, count
 from sb3_double_dueling.experiments.metrics import Metrics
-from sb3_double_dueling.experiments.names import check_names
 from sb3_double_dueling.experiments.report import write_report
 from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.experiments.run import Run
 from sb3_double_dueling.experiments.runner import run_locally, run_on_dask
 from sb3_double_dueling.gap import measure_prediction_gap
+from sb3_double_dueling.suggestions import check_names
 
 MAX_RUNS = 100_000
 # The variants decide the first two, and the rest change no result.

@@ -23,16 +23,10 @@ from sb3_double_dueling.experiments.hyperparams import (
     keyword_arguments,
     model_arguments,
 )
-from sb3_double_dueling.experiments.names import (
-    check_names,
-    did_you_mean,
-    find_env_spec,
-    import_module,
-    import_object,
-    parameters,
-)
+from sb3_double_dueling.experiments.names import find_env_spec, import_module, import_object, parameters
 from sb3_double_dueling.experiments.parsing import unquoted
 from sb3_double_dueling.experiments.sources import find_entry
+from sb3_double_dueling.suggestions import check_names, did_you_mean
 
 DEFAULT_TIMESTEPS = 100_000
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.files import atomic_write, check_format_version
 
+FORMAT_VERSION = 1
 # Each variant's `double` and `dueling`, and its name in prose.
 VARIANTS = {"dqn": (False, False), "double": (True, False), "dueling": (False, True), "both": (True, True)}
 LABELS = {"dqn": "DQN", "double": "Double", "dueling": "Dueling", "both": "Double + Dueling"}
@@ -42,8 +43,9 @@ class StudyFolder:
         if not self._study_file.is_file():
             raise ValueError(f"{self.path} holds no study: it has no study.json.")
         study = _read(self._study_file, "Restore it, or choose another folder.")
-        if not isinstance(study, dict) or not {"definition", "origin", "planned"} <= study.keys():
+        if not isinstance(study, dict) or "format_version" not in study:
             raise ValueError(f"{self._study_file} was not written by `ablate`. Choose another folder.")
+        check_format_version(study["format_version"], FORMAT_VERSION, str(self._study_file))
         return study
 
     def claim(self, definition: dict[str, Any], origin: str, planned: dict[str, str]) -> None:
@@ -68,7 +70,12 @@ class StudyFolder:
                 )
         elif self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
             raise ValueError(f"{self.path} is not empty and holds no study. Choose a new or empty folder.")
-        study = {"definition": definition, "origin": origin, "planned": planned}
+        study = {
+            "format_version": FORMAT_VERSION,
+            "definition": definition,
+            "origin": origin,
+            "planned": planned,
+        }
         write_text(self._study_file, json.dumps(study, indent=1))
 
     def finished(self) -> set[str]:

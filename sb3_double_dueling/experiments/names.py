@@ -1,10 +1,8 @@
 """Look up what users name in text (classes, modules, envs, arguments), with a suggestion for a typo."""
 
-import difflib
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from sb3_double_dueling.envs import register_third_party
+from sb3_double_dueling.suggestions import did_you_mean
 
 # The short names that rl_zoo3's files use, and ours.
 _SHORT_NAMES = {
@@ -28,22 +27,6 @@ _SHORT_NAMES = {
     "LinearSchedule": "stable_baselines3.common.utils.LinearSchedule",
     "ExponentialSchedule": "sb3_double_dueling.schedules.ExponentialSchedule",
 }
-
-
-def did_you_mean(word: Any, choices: Iterable[str]) -> str:
-    """A sentence that suggests the closest choice, or nothing if none is close."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
-    return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
-
-
-def check_names(names: Iterable[Any], known: Iterable[str], what: str) -> None:
-    """Raise a ValueError for the first of ``names`` that is not ``known``."""
-    known = sorted(known)
-    for name in names:
-        if name not in known:
-            hint = did_you_mean(name, known) or f" Choose from: {', '.join(known) or '(none)'}."
-            raise ValueError(f"Unknown {what} {name!r}.{hint}")
 
 
 def parameters(cls: type) -> dict[str, inspect.Parameter]:
