@@ -10,8 +10,10 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
 from sb3_double_dueling.dqn import DoubleDuelingDQN
 from sb3_double_dueling.envs import register_third_party
-from sb3_double_dueling.experiments.sources import PRESETS
+from sb3_double_dueling.experiments.parsing import read_file
+from sb3_double_dueling.experiments.sources import shipped_presets
 from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
+from sb3_double_dueling.suggestions import did_you_mean
 
 # Each of our classes, and the stock algorithm whose search space it shares.
 _ALGOS = {"dddqn": (DoubleDuelingDQN, "dqn"), "ddqrdqn": (DoubleDuelingQRDQN, "qrdqn")}
@@ -25,12 +27,20 @@ class PresetManager(ExperimentManager):
 
     def __init__(self, *args: Any, config: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs, config=config)  # type: ignore[misc]
-        presets = {path.stem: str(path) for path in PRESETS.glob("*.yml")}
-        if self.algo in _ALGOS:
-            self.config: str = presets.get(config or self.algo, self.config)
+        preset = shipped_presets().get(config or self.algo)
+        if self.algo in _ALGOS and preset:
+            # As in our own commands, a preset names its algorithm or is named after it.
+            algo = read_file(preset).get("algo", preset.stem)
+            if algo != self.algo:
+                raise ValueError(f"The preset {preset.stem} is not for {self.algo}. Add --algo {algo}.")
+            self.config: str = str(preset)
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        hyperparams, saved = super().read_hyperparameters()
+        try:
+            hyperparams, saved = super().read_hyperparameters()
+        except ModuleNotFoundError as error:  # rl_zoo3 takes any name without a suffix for a module
+            hint = did_you_mean(self.config, shipped_presets())
+            raise ValueError(f"Cannot read --conf-file {self.config}: {error}.{hint}") from error
         if self.algo in _ALGOS:
             # Our `default` entries leave the policy open, and rl_zoo3 needs one. Its own take this.
             saved["policy"] = hyperparams.setdefault("policy", "MlpPolicy")

@@ -74,6 +74,15 @@ class Unseen(gym.Env):
         return 1, 1.0, True, False, {}
 
 
+class Blank(Unseen):
+    """Offers frames and draws none."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, **settings):
+        self.settings = settings
+
+
 @pytest.fixture(autouse=True)
 def in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -126,6 +135,23 @@ def test_an_env_that_cannot_render_still_trains(capsys, monkeypatch):
     assert cli(f"train Unseen-v0 {QUICK}") == 0
     assert re.search(r"GIF: +none.*render", capsys.readouterr().out)
     assert Path("runs/Unseen-v0_1/model.zip").exists()
+
+
+@pytest.mark.filterwarnings("ignore:The render mode is None")
+def test_env_arguments_come_back_from_a_run_as_they_were_given(capsys, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Blank-v0", gym.envs.registration.EnvSpec("Blank-v0", Blank))
+    options = (
+        """--set 'env_kwargs=dict(shape=(2, 3), title="a  b")' --env-arg 'costs={0: 5}' """
+        "--env-arg start=2020-01-31 --env-arg colour=#fff --checkpoint-every 120"
+    )
+    expected = {"shape": (2, 3), "title": "a  b", "costs": {0: 5}, "start": "2020-01-31", "colour": "#fff"}
+    line = f"train Blank-v0 {QUICK} {options}"
+    assert cli(line) == 0
+    assert re.search("GIF: +none.*drew no frame", capsys.readouterr().out)
+    Path("runs/Blank-v0_1/model.zip").unlink()
+    assert cli(f"{line} --resume --no-gif") == 0
+    for name in ("", f"{__name__}:Blank-v0"):
+        assert open_agent(f"runs/Blank-v0_1 {name}").make_env(seed=0).get_attr("settings") == [expected]
 
 
 @pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143)])
@@ -214,9 +240,10 @@ def test_a_stock_atari_file_gets_the_atari_wrappers():
     env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", seed=0), 4)
     DQN("MlpPolicy", env, buffer_size=1, policy_kwargs={"net_arch": []}).save("pong.zip")
     expected = env.reset()
-    np.testing.assert_array_equal(
-        open_agent("pong.zip PongNoFrameskip-v4").make_env(seed=0).reset(), expected
-    )
+    own = "--wrapper 'stable_baselines3.common.atari_wrappers.AtariWrapper: {clip_reward: false}'"
+    for options in ("", own):
+        agent = open_agent(f"pong.zip PongNoFrameskip-v4 {options}")
+        np.testing.assert_array_equal(agent.make_env(seed=0).reset(), expected)
 
 
 def test_playback_shows_the_envs_own_score_and_stops_on_time():
@@ -289,6 +316,14 @@ def test_watch_without_a_display_suggests_a_gif(monkeypatch, capsys):
         ("train Blackjack-v1", "Tuple"),
         ("train MiniPong-v0 --set gama=0.9", "gamma"),
         ("train MiniPong-v0 --env-arg board_size=2", "board_size"),
+        ("train FrozenLake-v1 --env-arg map_name=9x9", "9x9"),
+        ("train FrozenLake-v1 --set frame_stack=2", "VecFrameStack"),
+        ("train FrozenLake-v1 --set device=gpu", "gpu"),
+        ("train FrozenLake-v1 --set action_masking=true", "action_masks"),
+        ("train FrozenLake-v1 --set monitor_kwargs.info_keyword=[a]", "info_keywords"),
+        ("train FrozenLake-v1 --set callback=sb3_double_dueling.RollingCheckpointCallback", "save_freq"),
+        ("train FrozenLake-v1 --wrapper stable_baselines3.common.vec_env.VecNormalize", "VecNormalize"),
+        ("gap stock.zip DrugDosing-v0 --set gamma=0.9", "its own gamma, 0.5"),
         ("train --resume", "No unfinished run"),
         ("train --resume stock.zip", "config.json"),
         ("gap missing.zip CartPole-v1", "missing.zip"),
@@ -313,3 +348,7 @@ def test_bad_option_values_are_refused_by_name(option, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli(f"train MiniPong-v0 {option}")
     assert f"argument {option.split()[0]}" in capsys.readouterr().err
+
+
+def test_an_output_file_may_start_with_a_tilde():
+    assert build_parser().parse_args(["watch", "m.zip", "--gif=~/a.gif"]).gif == Path.home() / "a.gif"

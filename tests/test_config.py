@@ -203,3 +203,10 @@ def test_factories_are_told_apart_by_what_they_make():
     assert describe(factory("CartPole-v1")) == describe(factory("CartPole-v1"))
     assert describe(factory("CartPole-v1")) != describe(factory("Acrobot-v1"))
     assert describe(lambda: gym.make("CartPole-v1")) != describe(lambda: gym.make("Acrobot-v1"))
+
+
+@pytest.mark.parametrize("entry_point", ["gymnasium.envs.toy_text:FrozenLakeEnv", lambda is_slippery: None])
+def test_a_misspelt_env_argument_gets_a_suggestion_for_any_entry_point(entry_point, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", entry_point))
+    with pytest.raises(ValueError, match="Did you mean 'is_slippery'"):
+        load_config("Mine-v0", env_kwargs={"slippery": False}).make_env(0)

@@ -159,7 +159,7 @@ def test_bad_arguments_are_refused_at_once():
         PredictionGapCallback(eval_freq=0)
     with pytest.raises(ValueError, match="n_streams"):
         PredictionGapCallback(n_streams=1)
-    with pytest.raises(TypeError, match="n_eval_episodes"):
+    with pytest.raises(ValueError, match="n_eval_episodes"):
         PredictionGapCallback(n_eval_episodes=5)
 
 

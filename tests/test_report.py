@@ -94,3 +94,10 @@ def test_unfinished_unscored_and_damaged_runs_are_named(tmp_path):
     for path in (tmp_path / "runs").iterdir():
         path.unlink()
     assert "0 runs finished" in write_report(Results(tmp_path)).read_text()
+
+
+@pytest.mark.parametrize("gap", [np.nan, np.inf])
+def test_diverged_runs_are_named_and_not_dropped_in_silence(tmp_path, gap):
+    results = made_up(tmp_path, {"dqn": 1, "double": 2}, {"dqn": gap})
+    assert "not finite: 5 of DQN." in summary(results)
+    assert "not finite: 5 of DQN." in write_report(results).read_text()

@@ -56,6 +56,19 @@ def test_a_preset_can_be_named_as_the_conf_file(tmp_path):
     assert (model.noisy, model.prioritized_replay, model.n_steps) == (True, True, 3)
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --conf-file rainbow", "Add --algo ddqrdqn"),
+        ("train --conf-file rainbw", "Did you mean 'rainbow'"),
+        ("enjoy -f logs", "logs/dddqn folder was not found"),
+    ],
+)
+def test_ordinary_mistakes_get_a_message(line, message, capsys):
+    assert main(["zoo", *line.split(), "--env", "DrugDosing-v0"]) == 2
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("algo", ["dddqn", "ddqrdqn"])
 def test_optimize_finishes_its_trials(algo):
     study = ["--storage", "sqlite:///study.db", "--study-name", "s", "--n-trials", "2", "--no-optim-plots"]

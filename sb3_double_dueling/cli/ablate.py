@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from sb3_double_dueling.cli.arguments import whole_number
+from sb3_double_dueling.cli.arguments import folder_name, whole_number
 from sb3_double_dueling.cli.options import add_config_arguments, config_from_arguments, split_assignment
 from sb3_double_dueling.cli.report import print_results
 
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         results = ablate(
             config_from_arguments(args),
-            args.out or f"runs/ablate-{args.env.replace('/', '-').replace(':', '-')}",
+            args.out or f"runs/ablate-{folder_name(args.env)}",
             seeds=args.seeds,
             steps=args.steps,
             episodes=args.episodes,

@@ -1,6 +1,7 @@
 """Options that ``train``, ``gap`` and ``watch`` share."""
 
 import argparse
+import re
 from collections.abc import Callable
 from itertools import chain, count
 from pathlib import Path
@@ -43,7 +44,7 @@ def device(text: str) -> str:
 
 def add_saved_model_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options that ``SavedAgent.open`` reads."""
-    parser.add_argument("model", type=Path, help="a .zip of ours, DQN's or QRDQN's, or a run folder")
+    parser.add_argument("model", type=user_path, help="a .zip of ours, DQN's or QRDQN's, or a run folder")
     parser.add_argument("env", nargs="?", help="an env id (default: the one that the model was trained on)")
     parser.add_argument("--seed", type=seed_number, default=0, help="the env's seed (default: 0)")
     parser.add_argument(
@@ -62,6 +63,15 @@ def check_output(path: Path, suffixes: tuple[str, ...], force: bool) -> None:
         raise ValueError(f"The name of {path} must end in {' or '.join(suffixes)}.")
     if path.exists() and not force:
         raise ValueError(f"{path} exists. Choose another name, or replace it with --force.")
+
+
+def folder_name(env_id: str) -> str:
+    return re.sub(r"[^\w.-]", "-", env_id.rpartition(":")[2])
+
+
+def user_path(text: str) -> Path:
+    """An argparse type. Shells leave the ``~`` of ``--out=~/runs`` as it is."""
+    return Path(text).expanduser()
 
 
 def unused_path(path: Path) -> Path:

@@ -2,13 +2,13 @@
 
 import argparse
 from functools import partial
-from pathlib import Path
 
 from sb3_double_dueling.cli.arguments import (
     GAP_ENVS,
     add_saved_model_arguments,
     check_output,
     unused_path,
+    user_path,
     whole_number,
 )
 
@@ -17,14 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_saved_model_arguments(parser)
     parser.add_argument(
         "--plot",
-        type=Path,
+        type=user_path,
         metavar="FILE",
         help="a .png, .svg or .pdf (default: a new .png beside the model)",
     )
     # Only what the user gives is passed on, so that the defaults stay the estimator's.
     group = parser.add_argument_group("measurement", argument_default=argparse.SUPPRESS)
     number = whole_number(1)
-    group.add_argument("--n-streams", type=number, metavar="N", help="more streams narrow the interval")
+    group.add_argument(
+        "--n-streams",
+        type=number,
+        metavar="N",
+        help=f"more narrow the interval; rounded up to a multiple of {GAP_ENVS}",
+    )
     group.add_argument("--n-states", type=number, metavar="N", help="states scored in each stream")
     group.add_argument("--max-steps", type=number, metavar="N", help="the most env steps to spend")
     group.add_argument("--epsilon", type=float, help="the chance of a random action")

@@ -54,7 +54,9 @@ def play(model: Any, env: VecEnv, episodes: int, max_steps: int) -> Iterator[Mom
 def _scene(env: VecEnv) -> np.ndarray:
     if "rgb_array" not in env.metadata.get("render_modes", ()):
         raise ValueError('The env has no "rgb_array" render mode, so there is nothing to show.')
-    scene = np.asarray(env.get_images()[0])
+    if (image := env.get_images()[0]) is None:
+        raise ValueError('The env drew no frame. Its constructor should keep render_mode="rgb_array".')
+    scene = np.asarray(image)
     # MinAtar renders floats from 0 to 1.
     return (scene * 255 if scene.dtype.kind == "f" else scene).astype(np.uint8)
 

@@ -1,7 +1,6 @@
 """The folder of one training run, and stopping that run so that it can go on later."""
 
 import json
-import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from types import FrameType
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_double_dueling.checkpoint import latest_checkpoint
+from sb3_double_dueling.cli.arguments import folder_name
 from sb3_double_dueling.experiments.config import Config
 from sb3_double_dueling.files import atomic_write, check_format_version
 
@@ -35,12 +35,12 @@ class Run:
         """Claim the first free folder, ``<env>_<number>``."""
         parent.mkdir(parents=True, exist_ok=True)
         for number in count(1):
-            folder = parent / f"{_folder_name(str(config.env))}_{number}"
+            folder = parent / f"{folder_name(str(config.env))}_{number}"
             with suppress(FileExistsError):
                 folder.mkdir()
                 break
         with atomic_write(folder / CONFIG) as file:
-            data = {"format_version": FORMAT_VERSION, **config.to_dict(), "seed": seed}
+            data = {"format_version": FORMAT_VERSION, **config.to_record(), "seed": seed}
             file.write(json.dumps(data, indent=2).encode())
         return cls(folder, config, seed)
 
@@ -58,7 +58,7 @@ class Run:
     @classmethod
     def last_unfinished(cls, parent: Path, env_id: str | None) -> "Run":
         """The unfinished run, of this env or of any, that has the newest checkpoint."""
-        pattern = f"{_folder_name(env_id)}_*" if env_id else "*"
+        pattern = f"{folder_name(env_id)}_*" if env_id else "*"
         folders = [path.parent for path in parent.glob(f"{pattern}/{CHECKPOINTS}")]
         checkpoints = [
             latest_checkpoint(path / CHECKPOINTS) for path in folders if not (path / MODEL).exists()
@@ -78,10 +78,6 @@ class Run:
         if (checkpoint := latest_checkpoint(self.checkpoints)) is None:
             raise ValueError(f"{self.folder} ended before its first checkpoint. Start a new run.")
         return checkpoint
-
-
-def _folder_name(env_id: str) -> str:
-    return re.sub(r"[^\w.-]", "-", env_id.rpartition(":")[2])
 
 
 class StopOnSignal(BaseCallback):

@@ -47,7 +47,7 @@ class SavedAgent:
         content = io.BytesIO()
         model.save(content)
         with zipfile.ZipFile(content, "a") as archive:
-            archive.writestr(CONFIG, json.dumps(config.to_dict()))
+            archive.writestr(CONFIG, json.dumps(config.to_record()))
             if statistics is not None:
                 archive.writestr(STATISTICS, statistics)
                 # Also where VecNormalize.load can read them.
@@ -60,12 +60,14 @@ class SavedAgent:
     @classmethod
     def open(cls, args: argparse.Namespace) -> "SavedAgent":
         """Open what the options of ``add_saved_model_arguments`` name."""
-        path = args.model.expanduser()
+        path = args.model
         if path.is_dir() and not Path(f"{path}.zip").is_file():
             path /= MODEL
         model = load_model(path, device=args.device)
         record, statistics = _our_record(path) or _checkpoint_record(path) or _zoo_record(path) or ({}, None)
         config = _config(args, record)
+        if args.hyperparams is None and config.hyperparams.get("gamma", model.gamma) != model.gamma:
+            raise ValueError(f"{path} predicts returns at its own gamma, {model.gamma}. Leave gamma out.")
         if args.vec_normalize is not None:
             named = args.vec_normalize.lower() != "none"
             statistics = Path(args.vec_normalize).expanduser().read_bytes() if named else None
@@ -134,10 +136,10 @@ def _checkpoint_record(path: Path) -> _Record | None:
         return None
     run = Run.open(folder.parent)
     if not run.config.hyperparams.get("normalize"):
-        return run.config.to_dict(), None
+        return run.config.to_record(), None
     with closing(run.config.make_env(run.seed)) as env:
         model = run.config.model_class.load_checkpoint(path, env)
-        return run.config.to_dict(), pickle.dumps(model.get_vec_normalize_env())
+        return run.config.to_record(), pickle.dumps(model.get_vec_normalize_env())
 
 
 class _ZooLoader(yaml.SafeLoader):
@@ -148,7 +150,10 @@ _ZooLoader.add_constructor(
     "tag:yaml.org,2002:python/object/apply:collections.OrderedDict",
     lambda loader, node: dict(loader.construct_sequence(node, deep=True)[0]),  # type: ignore[arg-type]
 )
-_ZooLoader.add_constructor("tag:yaml.org,2002:python/tuple", _ZooLoader.construct_yaml_seq)  # type: ignore[type-var]
+_ZooLoader.add_constructor(
+    "tag:yaml.org,2002:python/tuple",
+    lambda loader, node: tuple(loader.construct_sequence(node, deep=True)),  # type: ignore[arg-type]
+)
 _ZooLoader.add_multi_constructor("tag:yaml.org,2002:python/", lambda loader, suffix, node: None)
 
 
@@ -185,7 +190,9 @@ def _config(args: argparse.Namespace, record: dict[str, Any]) -> Config:
             preset = config_from_arguments(argparse.Namespace(**options | {"overrides": [], "wrappers": []}))
             # Atari is not played bare. Every other preset's settings are ours, not this model's.
             settings = preset.hyperparams if "AtariWrapper" in str(preset.hyperparams) else {}
-        elif env != record["env"]:
+            if any("AtariWrapper" in wrapper for wrapper in args.wrappers):
+                settings.pop("env_wrapper", None)
+        elif env.rpartition(":")[2] != record["env"].rpartition(":")[2]:
             settings.pop("env_kwargs", None)
         options["hyperparams"] = {key: settings[key] for key in _ENV_KEYS if key in settings}
     config = config_from_arguments(argparse.Namespace(**options))

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sb3_double_dueling.cli import PROGRAM
-from sb3_double_dueling.cli.arguments import GAP_ENVS, add_device_argument, seed_number, whole_number
+from sb3_double_dueling.cli.arguments import (
+    GAP_ENVS,
+    add_device_argument,
+    seed_number,
+    user_path,
+    whole_number,
+)
 from sb3_double_dueling.cli.options import add_config_arguments, config_from_arguments
 
 if TYPE_CHECKING:
@@ -26,13 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=steps, help="env steps to train for (default: the preset's)")
     parser.add_argument("--seed", type=seed_number, help="default: 0")
     parser.add_argument(
-        "--out", type=Path, default="runs", metavar="DIR", help="where run folders go (default: runs)"
+        "--out", type=user_path, default="runs", metavar="DIR", help="where run folders go (default: runs)"
     )
     parser.add_argument(
         "--resume",
         nargs="?",
         const=True,
-        type=Path,
+        type=user_path,
         metavar="RUN_FOLDER",
         help="go on from a run's last checkpoint (default: the newest unfinished run)",
     )
@@ -59,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
         with closing(current.config.make_env(current.seed)) as env:
             model = current.config.model_class.load_checkpoint(checkpoint, env, device=args.device)
             print(f"Resuming {current.folder} at step {model.num_timesteps:,}")
-            return _train(model, current, args)
+            return _train(model, current.config.make_callbacks(), current, args)
 
     if args.env is None:
         raise ValueError(f"Name an env, as in: {PROGRAM} train MiniPong-v0")
@@ -67,10 +73,11 @@ def run(args: argparse.Namespace) -> int:
     with closing(config.make_env(seed)) as env:
         # Build the model first: bad settings should leave no folder behind.
         model = config.make_model(env, seed, **({} if args.device == "auto" else {"device": args.device}))
-        current = Run.create(args.out.expanduser(), config, seed)
+        callbacks = config.make_callbacks()
+        current = Run.create(args.out, config, seed)
         print(f"Training {type(model).__name__} on {config.env} for {config.n_timesteps:,} steps")
         print(f"Settings: {config.origin}. Seed: {seed}. Folder: {current.folder}")
-        return _train(model, current, args)
+        return _train(model, callbacks, current, args)
 
 
 def _config(args: argparse.Namespace) -> "Config":
@@ -81,15 +88,12 @@ def _config(args: argparse.Namespace) -> "Config":
 def _run_to_resume(args: argparse.Namespace) -> "Run":
     from sb3_double_dueling.cli.runs import Run
 
-    if args.resume is True:
-        found = Run.last_unfinished(args.out.expanduser(), args.env)
-    else:
-        found = Run.open(args.resume.expanduser())
+    found = Run.last_unfinished(args.out, args.env) if args.resume is True else Run.open(args.resume)
     # The first command with --resume added is fine. Settings that would be ignored are not.
     asked = replace(found.config, env=args.env or found.config.env)
     if any([args.steps, args.algo, args.hyperparams, args.overrides, args.env_args, args.wrappers]):
         asked = _config(argparse.Namespace(**vars(args) | {"env": asked.env}))
-    if asked.to_dict() != found.config.to_dict() or args.seed not in (None, found.seed):
+    if asked.to_record() != found.config.to_record() or args.seed not in (None, found.seed):
         raise ValueError(
             f"{found.folder} was started with other settings, which its config.json lists. "
             f"Go on with those by running: {_resume_command(found)}"
@@ -101,7 +105,7 @@ def _resume_command(current: "Run") -> str:
     return shlex.join([PROGRAM, "train", f"--resume={current.folder}"])
 
 
-def _train(model: Any, current: "Run", args: argparse.Namespace) -> int:
+def _train(model: Any, callbacks: list, current: "Run", args: argparse.Namespace) -> int:
     from stable_baselines3.common.logger import configure
 
     from sb3_double_dueling.checkpoint import RollingCheckpointCallback
@@ -119,7 +123,7 @@ def _train(model: Any, current: "Run", args: argparse.Namespace) -> int:
     save_every = args.checkpoint_every or max(steps // 20, 10_000)
     checkpoints = RollingCheckpointCallback(save_every, current.checkpoints, keep=2)
     options = {
-        "callback": [*config.make_callbacks(), gap, checkpoints, stop],
+        "callback": [*callbacks, gap, checkpoints, stop],
         "progress_bar": not args.no_progress,
     }
 

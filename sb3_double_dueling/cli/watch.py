@@ -2,9 +2,8 @@
 
 import argparse
 from contextlib import closing
-from pathlib import Path
 
-from sb3_double_dueling.cli.arguments import add_saved_model_arguments, check_output, whole_number
+from sb3_double_dueling.cli.arguments import add_saved_model_arguments, check_output, user_path, whole_number
 
 # Pillow holds all of a GIF's frames in memory.
 MAX_GIF_FRAMES = 5000
@@ -12,7 +11,7 @@ MAX_GIF_FRAMES = 5000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_saved_model_arguments(parser)
-    parser.add_argument("--gif", type=Path, metavar="FILE", help="write a GIF, and open no window")
+    parser.add_argument("--gif", type=user_path, metavar="FILE", help="write a GIF, and open no window")
     parser.add_argument("--episodes", type=whole_number(1), default=3, help="how many to play (default: 3)")
     parser.add_argument(
         "--max-steps",

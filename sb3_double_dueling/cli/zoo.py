@@ -26,6 +26,11 @@ def run(args: argparse.Namespace) -> int:
     sys.argv = [f"sb3-double-dueling zoo {args.script}", "--algo", "dddqn", *args.arguments]
     try:
         getattr(script, args.script)()
+    except AssertionError as error:
+        # `enjoy` asserts that the run exists. Any other assertion needs its traceback.
+        if not str(error).endswith("folder was not found"):
+            raise
+        raise ValueError(f"{error}. Check --algo, and give the folder of the runs with -f.") from error
     finally:
         sys.argv = original
     return 0

@@ -21,7 +21,7 @@ from sb3_double_dueling.experiments.report import write_report
 from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.experiments.run import Run
 from sb3_double_dueling.experiments.runner import run_locally, run_on_dask
-from sb3_double_dueling.gap import measure_prediction_gap
+from sb3_double_dueling.gap.measure import complete_settings
 from sb3_double_dueling.suggestions import check_names
 
 MAX_RUNS = 100_000
@@ -73,7 +73,11 @@ def ablate(
     :return: The results, with any failed runs in ``failures``.
     """
     check_names(config_kwargs, [*inspect.signature(ablate).parameters, *_keywords(load_config)], "argument")
-    check_names(gap_kwargs or {}, _keywords(measure_prediction_gap) - {"seed"}, "key in gap_kwargs")
+    complete_settings(**gap_kwargs or {})
+    if "seed" in (gap_kwargs or {}):
+        raise ValueError("Each run seeds its own measurements: remove seed from gap_kwargs.")
+    if metrics is not None and not callable(metrics):
+        raise ValueError("Every run needs new metrics: give the Metrics subclass itself, not an instance.")
     if isinstance(env, Config) and (hyperparams is not None or config_kwargs):
         raise ValueError("A Config holds its own settings: change them with its `updated` method.")
     config = env if isinstance(env, Config) else load_config(env, hyperparams, **config_kwargs)
@@ -101,6 +105,7 @@ def ablate(
         # What the env, a wrapper or the model refuses should be said once, before any run starts.
         with closing(run.config.make_env(0)) as trial_env:
             run.make_model(trial_env)
+        run.config.make_callbacks()
 
     folder = StudyFolder(out)
     protocol = {"sweep": swept, "episodes": episodes, "evaluations": evaluations}

@@ -1,16 +1,19 @@
 """What to train on and how: an env and one entry of a hyperparameter file in rl_zoo3's format."""
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
@@ -24,11 +27,14 @@ from sb3_double_dueling.experiments.hyperparams import (
     model_arguments,
 )
 from sb3_double_dueling.experiments.names import find_env_spec, import_module, import_object, parameters
-from sb3_double_dueling.experiments.parsing import unquoted
+from sb3_double_dueling.experiments.parsing import evaluate, unquoted
 from sb3_double_dueling.experiments.sources import find_entry
+from sb3_double_dueling.masks import check_has_masks
 from sb3_double_dueling.suggestions import check_names, did_you_mean
 
 DEFAULT_TIMESTEPS = 100_000
+# How constructors, other than by a ValueError, refuse an argument.
+_REFUSALS = (TypeError, AssertionError, AttributeError, KeyError, RuntimeError, gym.error.Error)
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,8 @@ class Config:
                 count(key, self.hyperparams[key])
         for key in ("env_wrapper", "vec_env_wrapper", "callback"):
             constructors(key, self.hyperparams.get(key))
-        for key in ("env_kwargs", "monitor_kwargs"):
-            self._kwargs(key)
+        self._kwargs("env_kwargs")
+        check_names(self._kwargs("monitor_kwargs"), parameters(Monitor), "key in monitor_kwargs")
         self._normalize_kwargs()
 
     @property
@@ -78,6 +84,14 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         """Plain data for JSON. Functions are only described, so they do not survive :meth:`from_dict`."""
         return describe({key: getattr(self, key) for key in ("env", "algo", "hyperparams", "imports")})
+
+    def to_record(self) -> dict[str, Any]:
+        """:meth:`to_dict`, with env arguments as text if JSON would change their tuples or numeric keys."""
+        data, kwargs = self.to_dict(), self._kwargs("env_kwargs")
+        with suppress(ValueError):  # only literals can be read back
+            if describe(kwargs) != kwargs == evaluate(repr(kwargs)):
+                data["hyperparams"]["env_kwargs"] = repr(kwargs)
+        return data
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Config":
@@ -102,7 +116,7 @@ class Config:
         )
         env = self._wrap("vec_env_wrapper", env)
         if frames := self.hyperparams.get("frame_stack"):
-            env = VecFrameStack(env, int(frames))
+            env = _construct(VecFrameStack, env, int(frames))
         # rl_zoo3 stacks last, which fails off-policy: the buffer stores what enters VecNormalize.
         if (normalize := self._normalize_kwargs()) is not None:
             env = VecNormalize(env, **normalize)
@@ -116,13 +130,17 @@ class Config:
         arguments = {"policy": _policy_for(env.observation_space)}
         arguments |= model_arguments(self.algo, self.hyperparams) | extra
         try:
-            return self.model_class(env=env, seed=seed, **arguments)
-        except (TypeError, AssertionError) as error:
+            model = self.model_class(env=env, seed=seed, **arguments)
+        except _REFUSALS as error:
             raise ValueError(f"Cannot build the model from these hyperparameters: {error}") from error
+        if model.action_masking:
+            check_has_masks(env)
+        return model
 
     def make_callbacks(self) -> list[BaseCallback]:
         """New instances of the entry's ``callback`` classes."""
-        return [cls(**kwargs) for cls, kwargs in constructors("callback", self.hyperparams.get("callback"))]
+        entries = constructors("callback", self.hyperparams.get("callback"))
+        return [_construct(cls, **kwargs) for cls, kwargs in entries]
 
     def _kwargs(self, key: str) -> dict[str, Any]:
         return keyword_arguments(key, self.hyperparams.get(key))
@@ -139,23 +157,20 @@ class Config:
         make = self.env if callable(self.env) else partial(gym.make, self._spec or self.env)
         try:
             env = make(**kwargs)
-        except (TypeError, gym.error.Error) as error:
+        except _REFUSALS as error:
             unexpected = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-            if unexpected and self._spec and isinstance(self._spec.entry_point, str):
-                known = parameters(gym.envs.registration.load_env_creator(self._spec.entry_point))  # type: ignore[arg-type]
-                hint = did_you_mean(unexpected[1], known) or f" It takes: {', '.join(known)}."
+            if unexpected and self._spec:
+                known = _env_parameters(self._spec)
+                hint = did_you_mean(unexpected[1], known) or f" It takes: {', '.join(known) or 'none'}."
                 raise ValueError(f"{self.env} has no argument {unexpected[1]!r}.{hint}") from error
-            raise ValueError(f"Cannot make {describe(self.env)}: {error}") from error
+            raise ValueError(f"Cannot make {describe(self.env)}: {type(error).__name__}: {error}") from error
         if not isinstance(env, gym.Env):
             raise ValueError(f"The env factory must return one gymnasium.Env, not a {type(env).__name__}.")
         return env
 
     def _wrap(self, key: str, env: Any) -> Any:
         for wrapper, kwargs in constructors(key, self.hyperparams.get(key)):
-            try:
-                env = wrapper(env, **kwargs)
-            except (TypeError, AssertionError) as error:
-                raise ValueError(f"Cannot apply {describe(wrapper)}: {error}") from error
+            env = _construct(wrapper, env, **kwargs)
         return env
 
 
@@ -193,6 +208,18 @@ def load_config(
     return Config(
         env_id, algo or source_algo or ("ddqrdqn" if quantiles else "dddqn"), entry, imports, origin
     )
+
+
+def _construct(cls: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return cls(*args, **kwargs)
+    except _REFUSALS as error:
+        raise ValueError(f"Cannot apply {describe(cls)}: {error}") from error
+
+
+def _env_parameters(spec: EnvSpec) -> list[str]:
+    make: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    return list(parameters(make) if isinstance(make, type) else inspect.signature(make).parameters)
 
 
 def _find_spec(env: Any, imports: Iterable[str]) -> EnvSpec | None:

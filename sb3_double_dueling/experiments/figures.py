@@ -62,17 +62,21 @@ def calibration(results: Results, setting: str) -> Figure:
     pairs: dict[str, list] = {}
     for record in results.records.values():
         if record["setting"] == setting:
-            pairs.setdefault(record["variant"], []).extend(record["calibration"])
+            pairs.setdefault(record["variant"], []).extend(
+                pair for pair in record["calibration"] if np.isfinite(pair).all()
+            )
     figure, axes = panels(len(pairs), columns=max(len(pairs), 3), height=2.8)
     for ax, (variant, points) in zip(axes, pairs.items(), strict=True):
         predicted, realized = np.array(sorted(points), float).reshape(-1, 2).T
         ax.sharex(axes[0])
         ax.sharey(axes[0])
+        ax.set(title=LABELS[variant], xlabel="Predicted value")
+        if not points:  # every run diverged
+            continue
         ax.scatter(predicted, realized, s=5, alpha=0.2, color=COLOURS[variant], linewidths=0)
         tenths = np.array_split(np.arange(len(predicted)), min(10, len(predicted)))
         ax.plot(*([values[tenth].mean() for tenth in tenths] for values in (predicted, realized)), ".-k")
         ax.axline((predicted.mean(),) * 2, slope=1, color="grey", linestyle="--", linewidth=0.8)
-        ax.set(title=LABELS[variant], xlabel="Predicted value")
     axes[0].set(ylabel="Realized return")
     return figure
 

@@ -36,6 +36,8 @@ _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^None$"), ["N"])
+# A date stays as it was written, since a run's settings are kept as JSON.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)  # type: ignore[type-var]
 
 
 def _load(document: str | bytes, where: str) -> Any:
@@ -68,7 +70,8 @@ def read_file(path: Path) -> dict:
 
 def read_value(text: str) -> Any:
     """A value typed on the command line, read as it would be in a file."""
-    return _load(text, repr(text))
+    # YAML would take "#ff0000" for a comment, and so for no value.
+    return text if text.startswith("#") else _load(text, repr(text))
 
 
 def read_values(text: str) -> list:
@@ -89,7 +92,8 @@ def evaluate(text: str) -> Any:
     It may hold literals, lists, dicts and the names of classes, and call only ``dict`` and the schedules.
     """
     try:
-        return _evaluate(ast.parse(" ".join(text.split()), mode="eval").body)
+        # Pasted text often has no-break spaces, which Python refuses.
+        return _evaluate(ast.parse(re.sub(r"\s", " ", text).strip(), mode="eval").body)
     except (SyntaxError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"Cannot read {text!r}: {getattr(error, 'msg', error)}") from error
 

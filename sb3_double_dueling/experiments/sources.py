@@ -61,8 +61,13 @@ def find_entry(
     return dict(content[key]), algo, f"{name}, entry {key}"
 
 
+def shipped_presets() -> dict[str, Path]:
+    """The file of each preset, by its name."""
+    return {path.stem: path for path in sorted(PRESETS.glob("*.yml"))}
+
+
 def _read(source: str | os.PathLike) -> tuple[dict[str, Any], str]:
-    shipped = {path.stem: path for path in sorted(PRESETS.glob("*.yml"))}
+    shipped = shipped_presets()
     if isinstance(source, str) and source in shipped:
         return read_file(shipped[source]), f"preset {source}"
     path = Path(source).expanduser()

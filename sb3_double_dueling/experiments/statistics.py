@@ -62,9 +62,9 @@ class Effect:
 
 
 def mean_interval(values: ArrayLike) -> tuple[float, float, float]:
-    """The mean of the values that are not NaN, and the ends of its 95% t-interval."""
+    """The mean of the finite values, and the ends of its 95% t-interval."""
     values = np.asarray(values, float)
-    values = values[~np.isnan(values)]
+    values = values[np.isfinite(values)]
     if len(values) < 2:
         return float(values[0]) if len(values) else np.nan, np.nan, np.nan
     half = stats.t.ppf(0.975, len(values) - 1) * values.std(ddof=1) / np.sqrt(len(values))

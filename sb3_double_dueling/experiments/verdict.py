@@ -103,6 +103,13 @@ def warnings(results: Results, setting: str) -> list[str]:
         )
     if unscored := runs["score"].isna().sum():
         found.append(f"Runs left out because their score is not a number: {unscored}.")
+    diverged = runs.loc[~runs["mean_gap"].map(math.isfinite), "variant"]
+    if len(diverged):
+        counts = ", ".join(f"{n} of {LABELS[str(name)]}" for name, n in diverged.value_counts().items())
+        found.append(
+            f"Runs whose Q-values or rewards were not finite: {counts}. The gap's figures leave those "
+            "measurements out, and so may understate overestimation."
+        )
     return found
 
 

@@ -1,7 +1,6 @@
 """Measures the prediction gap during training."""
 
 import csv
-import inspect
 import io
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_double_dueling.files import atomic_write
 from sb3_double_dueling.gap.environment import EnvSource, is_training_env, opened, prepared
-from sb3_double_dueling.gap.measure import check_model, check_settings, measure_prediction_gap
+from sb3_double_dueling.gap.measure import check_model, complete_settings, measure_prediction_gap
 from sb3_double_dueling.gap.output import tagged, write_charts, write_result
 from sb3_double_dueling.gap.result import GapResult
 from sb3_double_dueling.rng import private_rngs
@@ -37,14 +36,8 @@ class PredictionGapCallback(BaseCallback):
         super().__init__(verbose)
         if not eval_freq >= 1:
             raise ValueError(f"eval_freq must be a number of env steps, at least 1, not {eval_freq!r}.")
-        # A mistake should show now, not at the first measurement.
-        call = inspect.signature(measure_prediction_gap).bind(None, None, **measure_kwargs)
-        call.apply_defaults()
-        self._settings = {
-            name: value for name, value in call.arguments.items() if name not in ("model", "env")
-        }
+        self._settings = complete_settings(**measure_kwargs)
         self._check_wrappers = self._settings.pop("check_wrappers")
-        check_settings(**self._settings)
         self.eval_env, self.eval_freq = eval_env, eval_freq
         self.history: list[tuple[int, GapResult]] = []
         self._cleanup = ExitStack()

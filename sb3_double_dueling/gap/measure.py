@@ -1,7 +1,9 @@
 """One measurement, from the user's arguments to the result."""
 
+import inspect
 import math
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from sb3_contrib import QRDQN
@@ -13,6 +15,7 @@ from sb3_double_dueling.gap.estimator import estimate
 from sb3_double_dueling.gap.result import GapResult
 from sb3_double_dueling.gap.streams import Stream, evaluating, horizon_for, play
 from sb3_double_dueling.rng import private_rngs
+from sb3_double_dueling.suggestions import check_names
 
 MAX_STREAMS = 10_000
 
@@ -69,6 +72,16 @@ def check_model(model: object) -> None:
     """Refuse a model that has no Q-values."""
     if not isinstance(model, DQN | QRDQN):
         raise ValueError(f"The prediction gap needs a DQN or QRDQN model, not a {type(model).__name__}.")
+
+
+def complete_settings(**given: Any) -> dict[str, Any]:
+    """Settings of ``measure_prediction_gap`` with its defaults, checked long before the first measurement."""
+    _model, _env, *parameters = inspect.signature(measure_prediction_gap).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    check_names(given, defaults, "setting of the gap")
+    settings = defaults | given
+    check_settings(**{name: value for name, value in settings.items() if name != "check_wrappers"})
+    return settings
 
 
 def check_settings(
