@@ -41,8 +41,7 @@ class Acting(OffPolicyAlgorithm):
     _capture: bool
 
     def _nets(self) -> tuple[Any, Any]:
-        modules = self.policy._modules
-        return modules[self._net_name], modules[f"{self._net_name}_target"]
+        return getattr(self.policy, self._net_name), getattr(self.policy, f"{self._net_name}_target")
 
     def _refresh_engine(self) -> None:
         online, target = self._nets()

@@ -40,7 +40,6 @@ class FusedAdam:
 
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._source = (optimizer.state, list(optimizer.param_groups))  # so that their ids stay theirs
         self._parameters: list[Any] = []
         self._groups: list[Any] = []
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -56,6 +55,8 @@ class FusedAdam:
         for parameter, state, step in zip(self._trainable, states, self._steps.unbind(), strict=True):
             state["step"] = step
             self.state += [state.setdefault(name, th.zeros_like(parameter)) for name in _SLOTS[:2]]
+        # A caller may tell by their ids whether these were replaced, so keep the ids from being reused.
+        self._held = [*optimizer.param_groups, *map(dict, states)]
 
     def read_learning_rates(self) -> None:
         """Take up the rates that the optimizer's groups hold now."""

@@ -168,11 +168,15 @@ class DoubleDuelingBase(Saving):
                     f"A {type(buffer).__name__} cannot change its size. Use load(path, buffer_size=...)."
                 )
             buffer = self.replay_buffer = upgrade(buffer, self.buffer_size)
+        self._direct_buffer()
+
+    def _direct_buffer(self) -> None:
+        """Set how the buffer samples. Another model may share it, so this is done before each use."""
+        buffer = self.replay_buffer
         if isinstance(buffer, TransitionBuffer):
-            buffer.n_steps, buffer.gamma = self.n_steps, self.gamma
-            buffer.prioritize(self.priority_alpha if self.prioritized_replay else None)
-            if not self.action_masking:
-                buffer.next_masks = None
+            buffer.n_steps, buffer.gamma, buffer.use_masks = self.n_steps, self.gamma, self.action_masking
+            if self.prioritized_replay:
+                buffer.prioritize(self.priority_alpha)
         elif isinstance(buffer, NStepReplayBuffer):
             buffer.n_steps, buffer.gamma = (self.n_steps if self.n_steps > 1 else buffer.n_steps), self.gamma
 
@@ -225,6 +229,7 @@ class DoubleDuelingBase(Saving):
         """Sample ``gradient_steps`` batches from the replay buffer, and take a gradient step on each."""
         self._report_updates()
         self._apply_settings()
+        self._direct_buffer()
         self._refresh_engine()
         engine, optimizer, buffer = self._engine, self.policy.optimizer, self.replay_buffer
         self._update_learning_rate(optimizer)

@@ -1,6 +1,7 @@
 """The training loop. It is SB3's, but it can stop anywhere and go on as if it had not."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,12 +10,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling import env_state
 from sb3_double_dueling.acting import Acting
+from sb3_double_dueling.env_access import overridden
 from sb3_double_dueling.masks import check_has_masks, reporting_next_masks, take_next_masks
 from sb3_double_dueling.replay import end_episodes
 from sb3_double_dueling.stepping import Stepper, check_finite, with_final_observations
@@ -139,7 +141,7 @@ class Collecting(Acting):
         )
         if is_new:
             self._start_run()
-        with reporting_next_masks(self.env) if self.action_masking else nullcontext():
+        with self._running():
             callback.on_training_start(locals(), globals())
             while self.num_timesteps < total_timesteps or self._rollout.steps:
                 self._apply_settings()
@@ -163,6 +165,18 @@ class Collecting(Acting):
         callback.on_training_end()
         return self
 
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        assert self._stepper is not None
+        masks = reporting_next_masks(self.env) if self.action_masking else nullcontext()
+        with masks, self._stepper.counting_resets():
+            yield
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        if force_reset and self._rollout.pending is not None:
+            self._finish_step(self.replay_buffer, None)  # type: ignore[arg-type]
+        super().set_env(env, force_reset)
+
     def _setup_learn(
         self,
         total_timesteps: int,
@@ -176,22 +190,21 @@ class Collecting(Acting):
         self._apply_settings()
         if self.action_masking:
             check_has_masks(self.env)
-        will_reset = reset_num_timesteps or self._last_obs is None
-        if will_reset:
-            self._rollout = Rollout()
-            end_episodes(self.replay_buffer)
-        elif self._env_was_used():
-            self._rollout.needs_reset = True
-        self._env_fingerprint = None
-        # OffPolicyAlgorithm adds only what end_episodes has done, and marks a live state as terminal.
-        setup = BaseAlgorithm._setup_learn(
-            self, total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
+        was_used, self._env_fingerprint = self._env_was_used(), None
         self._stepper = Stepper(self.env)
-        if will_reset:
-            self._last_original_obs = self._stepper.note_reset()
+        if reset_num_timesteps or self._last_obs is None:
+            self._rollout = Rollout(needs_reset=True)
+            self._reset_env(self._stepper, self.replay_buffer)
+        elif was_used:
+            self._rollout.needs_reset = True
+        # OffPolicyAlgorithm adds only what end_episodes has done, and marks a live state as terminal.
+        with (
+            overridden(self, _last_original_obs=self._last_original_obs),
+            overridden(self.env, reset=lambda: self._last_obs),
+        ):
+            setup = BaseAlgorithm._setup_learn(self, total_timesteps, None, reset_num_timesteps, tb_log_name)
         self._refresh_engine()
-        return setup
+        return setup[0], self._init_callback(callback, progress_bar)
 
     def _env_was_used(self) -> bool:
         """Whether other code, such as ``evaluate_policy``, has moved the env since our last step."""
@@ -217,6 +230,9 @@ class Collecting(Acting):
             self._finish_step(replay_buffer, log_interval)
         callback.on_rollout_start()
         while should_collect_more_steps(train_freq, rollout.steps, rollout.episodes):
+            if self._last_obs is None and env is not self.env:  # a callback called set_env
+                env, stepper = self.env, Stepper(self.env)
+                self._stepper = stepper
             if rollout.needs_reset or self._last_obs is None or stepper.was_reset_by_others():
                 self._reset_env(stepper, replay_buffer)
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
@@ -231,7 +247,8 @@ class Collecting(Acting):
             num_collected_steps, num_collected_episodes = rollout.steps, rollout.episodes  # SB3's locals
             callback.update_locals(locals())
             go_on = callback.on_step()
-            self._finish_step(replay_buffer, log_interval)
+            if rollout.pending is not None:
+                self._finish_step(replay_buffer, log_interval)
             if not go_on:
                 return RolloutReturn(rollout.steps * env.num_envs, rollout.episodes, continue_training=False)
         callback.on_rollout_end()
@@ -239,10 +256,9 @@ class Collecting(Acting):
         rollout.steps = rollout.episodes = 0
         return result
 
-    def _reset_env(self, stepper: Stepper, replay_buffer: ReplayBuffer) -> None:
+    def _reset_env(self, stepper: Stepper, replay_buffer: ReplayBuffer | None) -> None:
         end_episodes(replay_buffer)
-        self._last_obs = stepper.env.reset()  # type: ignore[assignment]
-        self._last_original_obs = stepper.note_reset()
+        self._last_obs, self._last_original_obs = stepper.reset()
         self._rollout.needs_reset = False
 
     def _finish_step(self, replay_buffer: ReplayBuffer, log_interval: int | None) -> None:

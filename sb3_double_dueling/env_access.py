@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import cloudpickle
 import gymnasium as gym
@@ -23,6 +23,24 @@ def overridden(target: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             own.pop(name, None)
         own.update(before)
+
+
+class Hook:
+    """Stands in for one of an env's methods, as an instance attribute. A copy of the env gets its own."""
+
+    method: ClassVar[str]
+
+    def __init__(self, env: gym.Env) -> None:
+        self.env = env
+
+    @classmethod
+    def attach(cls, env: gym.Env) -> None:
+        vars(env).setdefault(cls.method, cls(env))
+
+    @classmethod
+    def detach(cls, env: gym.Env) -> None:
+        if isinstance(vars(env).get(cls.method), cls):
+            delattr(env, cls.method)
 
 
 def layers(env: Any) -> list[Any]:

@@ -42,6 +42,7 @@ class Learner:
         self.parameters = list(dict.fromkeys([*online.parameters(), *held]))
         for parameter in self.parameters:
             parameter.grad = None  # one that is frozen now must not keep an old gradient
+        self._statistics = [buffer for name, buffer in online.named_buffers() if "running_" in name]
         self._device = self.parameters[0].device
         self.adam = FusedAdam(optimizer) if is_plain_adam(optimizer) and all(map(fits_kernel, held)) else None
         # A tensor, so that a captured update sees its later values.
@@ -67,6 +68,7 @@ class Learner:
         """
         with th.no_grad():
             targets, double_metrics = self._targets(batch)
+        statistics = [buffer.clone() for buffer in self._statistics]
         self._online_modes.set_training(True)
         try:
             predictions = td.values_of(self._values(self.online, batch.observations), batch.actions)
@@ -89,7 +91,10 @@ class Learner:
             errors = td.expectation(targets - predictions).abs()
             per_sample = th.stack([losses, td.expectation(predictions), errors, *double_metrics])
             metrics = th.cat([norm.view(1), per_sample.mean(dim=1)])
-            return [metrics, errors, (norm < math.inf).logical_not().float(), *gradients]
+            is_finite = norm < math.inf
+            for buffer, before in zip(self._statistics, statistics, strict=True):
+                buffer.copy_(th.where(is_finite, buffer, before))
+            return [metrics, errors, is_finite.logical_not().float(), *gradients]
 
     def set_gradients(self, outputs: list[th.Tensor]) -> list[th.Tensor]:
         """Put the gradients among ``outputs`` in each parameter's ``grad``, and return them."""

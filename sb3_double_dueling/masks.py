@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling.env_access import call_on_env
+from sb3_double_dueling.env_access import Hook, call_on_env
 
 _INFO_KEY = "next_action_masks"
 
@@ -44,11 +43,10 @@ def current_masks(env: VecEnv) -> np.ndarray:
     return as_masks(env.env_method("action_masks"), env.num_envs, int(env.action_space.n))  # type: ignore[attr-defined]
 
 
-class _ReportingStep:
+class _ReportingStep(Hook):
     """An env's ``step`` that adds the next masks to ``info``, before an auto-reset replaces them."""
 
-    def __init__(self, env: gym.Env) -> None:
-        self.env = env
+    method = "step"
 
     def __call__(self, action: Any) -> Any:
         result = type(self.env).step(self.env, action)
@@ -57,26 +55,17 @@ class _ReportingStep:
         return result
 
 
-def _start_reporting(env: gym.Env) -> None:
-    vars(env).setdefault("step", _ReportingStep(env))
-
-
-def _stop_reporting(env: gym.Env) -> None:
-    if isinstance(vars(env).get("step"), _ReportingStep):
-        del env.step
-
-
 @contextmanager
 def reporting_next_masks(env: VecEnv) -> Iterator[None]:
     """Within the block, :func:`take_next_masks` also knows the last masks of truncated episodes."""
     for index in range(env.num_envs):
-        call_on_env(env, index, _start_reporting)
+        call_on_env(env, index, _ReportingStep.attach)
     try:
         yield
     finally:
         with suppress(EOFError, OSError, TypeError, ValueError):  # workers die on Ctrl-C, or are in mid-step
             for index in range(env.num_envs):
-                call_on_env(env, index, _stop_reporting)
+                call_on_env(env, index, _ReportingStep.detach)
 
 
 def take_next_masks(env: VecEnv, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:

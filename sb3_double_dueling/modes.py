@@ -14,7 +14,9 @@ class Modes:
         self._all = [vars(module) for module in modules]
         self._noisy = [vars(module) for module in modules if isinstance(module, NoisyLinear)]
         # An override of train() may do anything, such as keep a BatchNorm layer frozen.
-        self._only_flags = all(type(module).train is nn.Module.train for module in modules)
+        self._only_flags = all(
+            type(module).train is nn.Module.train and "training" in vars(module) for module in modules
+        )
         net.eval()
 
     def set_training(self, on: bool) -> None:

@@ -1,6 +1,7 @@
 """SB3's Q-network and sb3-contrib's quantile network, with a choice of head."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,9 @@ class ValueNetwork(SavesAtomically):
             "trunk_grad_scale": trunk_grad_scale,
         }
         self._shift_observations = not starts_at_zero(self.observation_space)
+        if any(map(nn.parameter.is_lazy, self.parameters())):  # give lazy layers their sizes
+            self.eval()(self.obs_to_tensor(deepcopy(self.observation_space).sample())[0])
+            self.train()
         if dueling:
             self.layers[-1] = self._dueling_head(stream_arch, trunk_grad_scale)
         if noisy:

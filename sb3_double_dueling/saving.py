@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import json
 import pickle
 import warnings
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import IO, Any, ClassVar, TypeVar
 import cloudpickle
 import torch as th
 from stable_baselines3.common.buffers import BaseBuffer
+from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.her import HerReplayBuffer
 
@@ -42,6 +44,10 @@ class Saving(Collecting):
     """The part of :class:`~sb3_double_dueling.base.DoubleDuelingBase` that reads and writes files."""
 
     _has_quantiles: ClassVar[bool]
+
+    def _decide_on_capture(self) -> None:
+        """Choose between eager and captured code for the rest of the run."""
+        raise NotImplementedError
 
     def _excluded_save_params(self) -> list[str]:
         return super()._excluded_save_params() + _DERIVED
@@ -138,6 +144,9 @@ class Saving(Collecting):
         :param truncate_last_traj: Whether the next step starts a new episode, as it does after a reset.
         """
         with open_to_load(path, ".pkl") as file, reading(path, "a saved replay buffer"):
+            if file.read(1) != pickle.PROTO:  # some text would pass for the oldest kind of pickle
+                raise pickle.UnpicklingError("it is no pickle")
+            file.seek(-1, io.SEEK_CUR)
             buffer = pickle.load(file)
         if not isinstance(buffer, BaseBuffer):
             raise ValueError(f"{path} holds a {type(buffer).__name__}, not a replay buffer. Check the path.")
@@ -149,18 +158,18 @@ class Saving(Collecting):
                 )
         if self.action_masking and getattr(buffer, "next_masks", None) is None and buffer.size():
             raise ValueError(f"{path} holds no action masks. Fill a buffer with action_masking=True.")
+        self._adopt(buffer)
+        if truncate_last_traj:
+            end_episodes(self.replay_buffer)
+
+    def _adopt(self, buffer: Any) -> None:
         if (
             type(buffer) in (*STOCK_BUFFERS, TransitionBuffer)
             and type(self.replay_buffer) is TransitionBuffer
         ):
             self.buffer_size = max(self.buffer_size, buffer.size() * self.n_envs)  # drop nothing
             if type(buffer) in STOCK_BUFFERS or buffer.buffer_size != max(self.buffer_size // self.n_envs, 1):
-                buffer = upgrade(buffer, self.buffer_size)  # type: ignore[arg-type]
-        self._adopt(buffer)
-        if truncate_last_traj and isinstance(buffer, HerReplayBuffer):
-            end_episodes(buffer)
-
-    def _adopt(self, buffer: Any) -> None:
+                buffer = upgrade(buffer, self.buffer_size)
         buffer.device = self.device
         if isinstance(buffer, HerReplayBuffer):
             if self.env is None:
@@ -186,6 +195,8 @@ class Saving(Collecting):
             },
             "env": env_state.capture(self.env),
             "rngs": get_rng_state(self.device),
+            "device": self.device.type,
+            "shares_action_space": self.action_space is self.env.action_space,
             "action_rng": self.action_space.np_random.bit_generator.state,
         }
         with open_to_save(path, ".ckpt") as file:
@@ -219,7 +230,7 @@ class Saving(Collecting):
         model._adopt(buffer)
         pending = run["rollout"].pop("pending")
         model._rollout = Rollout(**run["rollout"], pending=pending and Step(**pending))
-        if model._last_obs is not None and not env_state.restore(model.env, run["env"]):
+        if not env_state.restore(model.env, run["env"]):
             model._rollout.needs_reset = True
             if model.seed is not None:
                 model.env.seed(model.seed + model.num_timesteps)  # not the run's first episodes again
@@ -228,6 +239,10 @@ class Saving(Collecting):
                     f"The env is built differently from the one in {path}, so it starts a new episode.",
                     stacklevel=2,
                 )
+        if "compile" in kwargs or run["device"] != model.device.type:
+            model._decide_on_capture()
+        if run["shares_action_space"]:  # an env that samples from it shares the model's generator
+            model.action_space = model.env.action_space  # type: ignore[assignment]
         model.action_space.np_random.bit_generator.state = run["action_rng"]
         set_rng_state(run["rngs"], model.device)
         return model
@@ -238,7 +253,7 @@ def _stock_settings(data: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {"double": False, "dueling": False, "exploration_schedule": None}
     # SB3 saves the class and the arguments that it chose itself, which then override n_steps and gamma.
     if (data.get("replay_buffer_class") or {}).get("__module__") == "stable_baselines3.common.buffers":
-        options = dict(data["replay_buffer_kwargs"])
+        options = json_to_data(json.dumps({"options": data["replay_buffer_kwargs"]}))["options"]
         options.pop("gamma", None)
         n_steps = options.pop("n_steps", 1)
         settings |= {"replay_buffer_class": None, "replay_buffer_kwargs": options, "n_steps": n_steps}

@@ -1,7 +1,8 @@
 """Stepping the training env: quickly, and without losing what SB3's wrappers overwrite."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_normalize
 
 from sb3_double_dueling.batch import for_each
-from sb3_double_dueling.env_access import call_on_env, layers
+from sb3_double_dueling.env_access import Hook, call_on_env, layers
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
@@ -59,6 +60,15 @@ def with_final_observations(obs: Any, dones: np.ndarray, infos: list[dict[str, A
     return obs
 
 
+class _CountingReset(Hook):
+    method = "reset"
+    count = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.count += 1
+        return type(self.env).reset(self.env, *args, **kwargs)
+
+
 class Stepper:
     """Steps ``env`` as ``env.step`` does. The hooks that it needs are in place only during a step."""
 
@@ -87,19 +97,46 @@ class Stepper:
             self._step_below_normalizer = wait.get(normalizer.venv, normalizer.venv.step_wait)
             wait[normalizer.venv] = self._tap
         self._hooks = [(vars(layer), hook, vars(layer).get("step_wait")) for layer, hook in wait.items()]
-        self._reset_info = self._base.reset_infos[0]
+        self._resets = _CountingReset(None)  # type: ignore[arg-type]
+        self._note_state()
 
-    def note_reset(self) -> Any:
-        """Call it after resetting the env. Under VecNormalize it returns the observations as they were."""
-        self._reset_info = self._base.reset_infos[0]
-        return self._normalizer and self._transposed(self._normalizer.get_original_obs())
+    def _note_state(self) -> None:
+        self._reset_info, self._reset_count = self._base.reset_infos[0], self._resets.count
+
+    @contextmanager
+    def counting_resets(self) -> Iterator[None]:
+        """Within the block, also notice resets that bypass the VecEnv, as an ``EvalCallback(env)``'s do."""
+        inner = self._base.envs[0].unwrapped if isinstance(self._base, DummyVecEnv) else None
+        if inner is None or "reset" in vars(inner):
+            yield
+            return
+        _CountingReset.attach(inner)
+        self._resets, self._reset_count = vars(inner)["reset"], 0
+        try:
+            yield
+        finally:
+            _CountingReset.detach(inner)
+
+    def reset(self) -> tuple[Any, Any]:
+        """Reset the env. Return its observations and, under VecNormalize, those before it scaled them."""
+        normalizer = self._normalizer
+        statistics = deepcopy(normalizer.obs_rms) if normalizer and normalizer.norm_obs else None
+        obs = self.env.reset()
+        self._note_state()
+        if normalizer is None:
+            return obs, obs
+        raw = normalizer.get_original_obs()
+        if statistics is not None and not _is_finite(raw):
+            normalizer.obs_rms = statistics
+        check_finite(raw, "observation", self.env, self._step_number)
+        return obs, self._transposed(raw)
 
     def _transposed(self, obs: Any) -> Any:
         return self._transposer.transpose_observations(obs) if self._transposer else obs
 
     def was_reset_by_others(self) -> bool:
         """Whether something, such as an ``EvalCallback`` on the training env, reset it since our step."""
-        return self._base.reset_infos[0] is not self._reset_info
+        return self._base.reset_infos[0] is not self._reset_info or self._resets.count != self._reset_count
 
     def step(self, actions: np.ndarray, step_number: int) -> StepResult:
         self._step_number = step_number
@@ -108,7 +145,7 @@ class Stepper:
         try:
             return self.env.step(actions)
         finally:
-            self._reset_info = self._base.reset_infos[0]
+            self._note_state()
             for attributes, _, own in self._hooks:
                 del attributes["step_wait"]
                 if own is not None:

@@ -49,6 +49,7 @@ CHANGES = {
         model.policy, "optimizer", th.optim.SGD(model.q_net.parameters(), 1, 0.9)
     ),
     "cleared state": lambda model: model.policy.optimizer.state.clear(),
+    "one cleared state": lambda model: next(iter(model.policy.optimizer.state.values())).clear(),
     "betas": lambda model: model.policy.optimizer.param_groups[0].update(betas=(0.5, 0.6)),
     "settings": lambda model: vars(model).update(
         gamma=0.5, max_grad_norm=0.01, tau=0.5, gradient_steps=3, n_steps=2
@@ -160,13 +161,16 @@ def extractor(forward):
 
     return {
         "features_extractor_class": type(
-            "Custom", (BaseFeaturesExtractor,), {"__init__": init, "forward": forward}
+            "Custom", (BaseFeaturesExtractor,), {"__init__": init, "forward": forward, "gain": 1.0}
         )
     }
 
 
+GLOBALS = {"gain": 1.0}
 EDITS = {
     "an attribute": lambda model: setattr(model.q_net.features_extractor, "scale", 3.0),
+    "a class attribute": lambda model: setattr(type(model.q_net.features_extractor), "gain", 3.0),
+    "a global": lambda model: GLOBALS.update(gain=3.0),
     "a dict": lambda model: model.q_net.features_extractor.options.update(scale=3.0),
     "a tensor in place": lambda model: model.q_net.features_extractor.offset.add_(1),
     "a tensor": lambda model: setattr(model.q_net.features_extractor, "offset", th.ones(4)),
@@ -179,17 +183,35 @@ EDITS = {
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_edits_between_updates_are_seen(edit, traces):
-    custom = extractor(lambda self, obs: self.dropout(obs * self.scale * self.options["scale"] + self.offset))
+    def forward(self, obs):
+        return self.dropout(
+            obs * self.scale * self.options["scale"] * self.gain * GLOBALS["gain"] + self.offset
+        )
 
     def run(compile):
+        GLOBALS["gain"] = 1.0
+
         def callback(local, _):
             if local["self"].num_timesteps == 40:
                 edit(local["self"])
             return True
 
-        return make(compile=compile, policy_kwargs=custom).learn(64, callback)
+        return make(compile=compile, policy_kwargs=extractor(forward)).learn(64, callback)
 
     assert_paths_agree(run)
+
+
+def test_discrete_observations_are_captured(traces):
+    assert_paths_agree(lambda compile: make("FrozenLake-v1", compile=compile).learn(64))
+
+
+def test_a_skipped_update_leaves_batch_norm_alone():
+    model = make(**REGULARIZED).learn(40)
+    model.replay_buffer.observations = model.replay_buffer.observations * np.nan
+    before = model.q_values(np.ones(4))
+    with pytest.raises(ValueError, match="not finite"):
+        model.train(1, 8)
+    assert np.array_equal(model.q_values(np.ones(4)), before)
 
 
 def count_calls(self, obs):
@@ -200,6 +222,7 @@ def count_calls(self, obs):
 UNCAPTURABLE = {
     "outside torch": lambda self, obs: obs + np.random.rand(),
     "its own attributes": count_calls,
+    "size depends": lambda self, obs: obs / (1 + len(obs[obs > 0])),
     "numpy": lambda self, obs: th.tensor(np.sin(obs.numpy())),
     "Running eagerly": lambda self, obs: obs if obs.sum() > 0 else -obs,
 }

@@ -69,7 +69,25 @@ def test_from_every_hook_at_any_step():
 
 
 WORKERS = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+
+
+class Composed(gym.Env):
+    """Keeps its state under names that wrappers and windows use, and in its action space's generator."""
+
+    def __init__(self):
+        self.env, self.clock = gym.make("CartPole-v1"), 0
+        self.observation_space, self.action_space = self.env.observation_space, gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed)
+
+    def step(self, action):
+        self.clock += 1
+        return self.env.step(action if self.clock % 3 else self.action_space.sample())
+
+
 SETUPS = {
+    "composed": (Composed, {}),
     **{
         name: (lambda name=name: name, {})
         for name in ("Acrobot-v1", "MountainCar-v0", "MaxBiasMDP-v0", "Corridor-v0", "DrugDosing-v0")
@@ -155,6 +173,24 @@ def test_a_different_env_is_noticed():
         assert_really_happened(
             DoubleDuelingDQN.load_checkpoint(file, gym.wrappers.TimeLimit(Counter(), 99)).resume()
         )
+
+
+def test_wrappers_statistics_survive_an_env_that_cannot_be_captured():
+    model = make(gym.wrappers.NormalizeObservation(Forgetful())).learn(4)
+    model.save_checkpoint(file := io.BytesIO())
+    DoubleDuelingDQN.load_checkpoint(file, env := gym.wrappers.NormalizeObservation(Forgetful()))
+    assert env.obs_rms.count == pytest.approx(5, abs=0.01)
+
+
+def test_changed_settings_apply_to_a_checkpoint():
+    model = make().learn(100_000, lambda *_: False)
+    model.save_checkpoint(file := io.BytesIO())
+    with pytest.warns(UserWarning, match="built differently"):
+        loaded = DoubleDuelingDQN.load_checkpoint(
+            file, gym.make("CartPole-v1", max_episode_steps=5), compile=False, buffer_size=900
+        )
+    assert (model._capture, loaded._capture, loaded.replay_buffer.buffer_size) == (True, False, 900)
+    assert loaded.learn(12).replay_buffer.timeouts.sum() == 2
 
 
 def test_the_callback_keeps_the_last_few(tmp_path):

@@ -52,6 +52,12 @@ DISTURBANCES = {
     "an exception": lambda model, env: interrupt(model),
     "a reset of the VecEnv": lambda model, env: model.get_env().reset(),
     "evaluating on the inner env": lambda model, env: evaluate_policy(model, env, 1),
+    "an EvalCallback on the inner env": lambda model, env: model.learn(
+        12, EvalCallback(env, eval_freq=5, n_eval_episodes=1, verbose=0), reset_num_timesteps=False
+    ),
+    "set_env from a callback": lambda model, env: model.learn(
+        12, lambda *_: model.num_timesteps != 17 or not model.set_env(Counter()), reset_num_timesteps=False
+    ),
     "an EvalCallback on the training env": lambda model, env: model.learn(
         12,
         EvalCallback(model.get_env(), eval_freq=5, n_eval_episodes=1, verbose=0),
@@ -115,6 +121,15 @@ def test_other_changed_settings_apply():
     model.dueling = False
     with pytest.raises(ValueError, match="dueling=False, but"):
         model.learn(4)
+
+
+def test_models_that_share_a_buffer_keep_their_own_settings():
+    first, second = make(Counter(), prioritized_replay=True), make(Counter(), gamma=0.5, n_steps=3)
+    second.replay_buffer = first.learn(24).replay_buffer
+    priorities = first.replay_buffer.priorities()[0].copy()
+    assert first_return(second.learn(24)) == 1.75
+    assert np.array_equal(first.replay_buffer.priorities()[0][:24], priorities)
+    assert first_return(first.learn(24)) == 1
 
 
 def test_n_steps_with_dict_observations():
@@ -215,6 +230,15 @@ def test_a_non_finite_gradient_is_not_applied(optimizer):
         model.train(2, 8)
     assert_same_weights(model, before)
     assert np.isfinite(model.replay_buffer.priorities()[0]).all()
+
+
+def test_a_non_finite_first_observation_spares_the_statistics():
+    env = VecNormalize(
+        make_vec_env(lambda: gym.wrappers.TransformObservation(Counter(), lambda obs: obs * np.nan, None))
+    )
+    with pytest.raises(NonFiniteError):
+        make(env).learn(1)
+    assert np.isfinite(env.obs_rms.mean).all()
 
 
 def test_a_non_finite_learning_rate_is_refused():

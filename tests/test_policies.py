@@ -98,6 +98,24 @@ def test_both_streams_see_all_of_a_custom_extractors_features(net_arch):
     assert (advantage[1:] != advantage[0]).any(axis=1).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("kind", ["lazy", "sparse", "script"])
+def test_unusual_layers_train(kind):
+    class Unusual(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 4)
+            self.layer = nn.LazyLinear(4) if kind == "lazy" else nn.Linear(4, 4)
+            self.layer = th.jit.script(self.layer) if kind == "script" else self.layer
+            self.register_buffer("links", th.eye(4).to_sparse() if kind == "sparse" else th.eye(4))
+
+        def forward(self, obs):
+            return self.layer((self.links @ obs.T).T)
+
+    model = make(policy_kwargs={"features_extractor_class": Unusual})
+    before = model.q_net.features_extractor.layer.weight.clone()
+    assert not th.equal(model.learn(28).q_net.features_extractor.layer.weight, before)
+
+
 def test_a_policy_that_contradicts_dueling_is_refused():
     with pytest.raises(ValueError, match=r"dueling=True, but .* is not dueling"):
         make(policy=StockPolicy)

@@ -124,7 +124,7 @@ def test_switches_survive(double, dueling, tmp_path):
 
 @pytest.mark.parametrize(("stock", "ours"), [(DQN, DoubleDuelingDQN), (QRDQN, DoubleDuelingQRDQN)])
 def test_a_stock_file_loads_as_it_was_trained(stock, ours, tmp_path):
-    make(cls=stock, n_steps=3).learn(40).save(tmp_path / "stock")
+    make(cls=stock, n_steps=np.int64(3)).learn(40).save(tmp_path / "stock")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model = load_model(tmp_path / "stock", "CartPole-v1").learn(40)
@@ -162,7 +162,13 @@ def test_damaged_foreign_and_newer_files_are_refused(method, tmp_path, monkeypat
     getattr(make().learn(24), method)(tmp_path / "file")
     path = next(tmp_path.iterdir())
     whole = path.read_bytes()
-    for content in (whole[: len(whole) // 2], whole[:-9], b"", b"steps,reward\n1,2\n", b"hello"):
+    for content in (
+        whole[: len(whole) // 2],
+        whole[:-9],
+        b"",
+        b"steps,reward\n1,2\n",
+        b"count,reward\n1,2\n",
+    ):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="cut short or damaged"):
             KINDS[method](path)

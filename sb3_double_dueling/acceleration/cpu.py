@@ -18,7 +18,7 @@ import torch as th
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
-from sb3_double_dueling.acceleration.lowerings import DECOMPOSITIONS, SmallConvolutions
+from sb3_double_dueling.acceleration.lowerings import DECOMPOSITIONS, Respelling
 from sb3_double_dueling.files import atomic_write
 
 Program = Callable[[list[th.Tensor]], list[th.Tensor]]
@@ -47,10 +47,19 @@ def trace(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> 
     """Run ``function``, which uses no changing tensor outside ``tensors``, and record its operations."""
 
     def traced(_: list[th.Tensor]) -> list[th.Tensor]:
-        with _TensorsOnly(), SmallConvolutions():
+        with _TensorsOnly(), Respelling():
             return function()
 
-    return make_fx(traced, decomposition_table=DECOMPOSITIONS)(tensors)
+    graph = make_fx(traced, decomposition_table=DECOMPOSITIONS)(tensors)
+    if any(map(_has_data_dependent_shape, graph.graph.nodes)):
+        raise RuntimeError("the network makes a tensor whose size depends on the data")
+    return graph
+
+
+def _has_data_dependent_shape(node: th.fx.Node) -> bool:
+    if node.target is th.ops.aten.index.Tensor:  # only a mask selects a varying number of elements
+        return any(index.meta["val"].dtype == th.bool for index in node.all_input_nodes[1:])
+    return th.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
 
 
 def compile_function(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> Program:

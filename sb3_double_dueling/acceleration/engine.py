@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_double_dueling import td
 from sb3_double_dueling.acceleration.runner import Allowance, Runner
-from sb3_double_dueling.acceleration.watch import Watch
+from sb3_double_dueling.acceleration.watch import Watch, tensors_of
 from sb3_double_dueling.adam import is_plain_adam
 from sb3_double_dueling.batch import Batch, Observations, for_each
 from sb3_double_dueling.learner import Learner
@@ -86,9 +86,14 @@ class Engine:
         """:meth:`greedy` for the arrays of a training env, whose shapes stay the same."""
         if self._nets[0].training or self._watch.moved():
             self.use(*self._nets)
-        key = (n_envs, masks is None, noise, capture)
+        types = (
+            [part.dtype for part in observations.values()]
+            if isinstance(observations, dict)
+            else [observations.dtype]
+        )
+        key = (n_envs, masks is None, noise, capture, *types)
         if key not in self._actors:
-            state = Watch(self._nets[:1]).tensors
+            state = tensors_of(self._nets[:1])
             runner = Runner(partial(self.greedy, noise), ("act", noise), self._watch, state, self._allowance)
             self._actors[key] = _bind_actor(runner, observations, masks, capture)
         return self._actors[key](observations, masks)
@@ -131,4 +136,5 @@ def _summary(optimizer: th.optim.Optimizer) -> tuple[Any, ...]:
         (id(group), len(group["params"]), group.get("betas"), group.get("eps"), group.get("weight_decay"))
         for group in optimizer.param_groups
     ]
-    return optimizer, id(optimizer.state), len(optimizer.state), groups, is_plain_adam(optimizer)
+    state = [id(value) for slots in optimizer.state.values() for value in slots.values()]
+    return optimizer, state, groups, is_plain_adam(optimizer)

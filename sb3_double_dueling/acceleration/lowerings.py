@@ -1,4 +1,4 @@
-"""Other spellings of operations whose library calls cost more than their arithmetic when they are small."""
+"""Other spellings of operations that cannot be traced, or whose calls cost more than their arithmetic."""
 
 from typing import Any
 
@@ -47,9 +47,12 @@ def _convolve(
     )
 
 
-class SmallConvolutions(TorchFunctionMode):
-    """Turns small ``nn.Conv2d`` calls into matrix products, above autograd, which derives their gradients."""
+class Respelling(TorchFunctionMode):
+    """Replaces calls above autograd, which then derives the new spelling's gradient."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.one_hot and kwargs.get("num_classes", -1) > 0:  # torch's reads the values to check them
+            return (args[0].unsqueeze(-1) == th.arange(kwargs["num_classes"])).long()
         result = _convolve(*args) if func is F.conv2d and len(args) == 7 else NotImplemented
-        return func(*args, **(kwargs or {})) if result is NotImplemented else result
+        return func(*args, **kwargs) if result is NotImplemented else result

@@ -92,10 +92,7 @@ class Runner:
         if self._watch.changed():  # since it was made, so this runner is about to be dropped
             return None
         try:
-            if self._watch.has_hooks():
-                raise RuntimeError("the network has hooks")
-            if self._watch.is_opaque():
-                raise RuntimeError("a custom layer holds an object that cannot be pickled")
+            self._watch.start_capture()
             with self._leaving_no_trace():
                 return self._capture(arguments, signature)
         except Exception as error:  # tracers, compilers and drivers fail in many ways, and eager always works

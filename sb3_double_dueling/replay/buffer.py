@@ -14,12 +14,29 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_double_dueling.batch import Batch, for_each
 from sb3_double_dueling.files import check_format_version
 from sb3_double_dueling.replay.priorities import PrioritizedSampler
-from sb3_double_dueling.replay.stores import make_store
+from sb3_double_dueling.replay.stores import FrameStore, make_store
 
 FORMAT_VERSION = 1
 #: Uniform batches are gathered together up to this size, which shares out NumPy's cost per call.
 GATHER_BYTES = 1 << 18
 _COLUMNS = ("actions", "rewards", "dones", "timeouts", "continues", "next_masks")
+
+
+def _stored(name: str) -> property:
+    """One of SB3's observation attributes, which the stores hold."""
+
+    def get(buffer: "TransitionBuffer") -> Any:
+        return buffer._by_key({key: getattr(store, name) for key, store in buffer._stores.items()})
+
+    def put(buffer: "TransitionBuffer", value: Any) -> None:
+        for key, store in buffer._stores.items():
+            if isinstance(store, FrameStore):
+                raise ValueError(
+                    "Images share their frames, so they are read-only. Fill the buffer with add()."
+                )
+            setattr(store, name, value if key is None else value[key])
+
+    return property(get, put)
 
 
 class TransitionBuffer(ReplayBuffer):
@@ -56,6 +73,8 @@ class TransitionBuffer(ReplayBuffer):
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = n_steps, gamma
+        #: Whether batches carry the masks that are stored.
+        self.use_masks = True
         self._allocate()
 
     def _allocate(self) -> None:
@@ -78,13 +97,8 @@ class TransitionBuffer(ReplayBuffer):
     def _by_key(self, values: dict[Any, Any]) -> Any:
         return values.get(None, values)
 
-    @property
-    def observations(self) -> Any:  # type: ignore[override]
-        return self._by_key({key: store.observations for key, store in self._stores.items()})
-
-    @property
-    def next_observations(self) -> Any:  # type: ignore[override]
-        return self._by_key({key: store.next_observations for key, store in self._stores.items()})
+    observations = _stored("observations")
+    next_observations = _stored("next_observations")
 
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]
@@ -175,7 +189,7 @@ class TransitionBuffer(ReplayBuffer):
         last, returns, powers = self._last_steps(slots, env)
         discounts = (self.dones.take(last) <= self.timeouts.take(last)) * powers
         masks = None
-        if self.next_masks is not None:
+        if self.use_masks and self.next_masks is not None:
             masks = self.next_masks.reshape(self.rewards.size, -1).take(last, axis=0)
             unknown = ~masks.any(axis=1)
             masks[unknown] = True
@@ -236,7 +250,7 @@ class TransitionBuffer(ReplayBuffer):
         obs = for_each(to_device, self._tensors(slots, False, env))
         next_obs = for_each(to_device, self._tensors(last, True, env))
         samples: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
-        return samples(obs, actions, next_obs, dones, rewards, discounts)
+        return samples(obs, actions, next_obs, dones, rewards, discounts if self.n_steps > 1 else None)
 
     def __getstate__(self) -> dict[str, Any]:
         """The filled rows as plain data, which names no class of this package."""
