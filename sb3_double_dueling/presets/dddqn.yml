@@ -5,15 +5,17 @@ default:
   n_timesteps: 100000
 
 MiniPong-v0:
-  n_timesteps: 25000
+  n_timesteps: 28000
   policy: CnnPolicy
+  # Acting for four envs at once is cheaper, and only the last few steps before a return matter.
+  n_envs: 4
+  gamma: 0.9
   learning_rate: 5.0e-4
-  batch_size: 32
-  buffer_size: 25000
-  learning_starts: 1000
-  train_freq: 2
+  buffer_size: 28000
+  learning_starts: 500
+  train_freq: 1
   target_update_interval: 250
-  exploration_fraction: 0.3
+  exploration_fraction: 0.15
   exploration_final_eps: 0.05
 
 # Untuned.
@@ -41,62 +43,39 @@ Corridor-v0:
   # From the far end, exploration does not find the goal.
   env_kwargs: {random_start: true}
 
-CartPole-v1:
-  n_timesteps: 50000
+Acrobot-v1: &control
+  n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: 2.3e-3
-  batch_size: 64
+  learning_rate: lin_1e-3
+  batch_size: 128
   buffer_size: 100000
   learning_starts: 1000
-  train_freq: 256
-  gradient_steps: 128
-  target_update_interval: 10
-  exploration_fraction: 0.16
+  n_steps: 3
+  train_freq: 2
+  target_update_interval: 250
+  exploration_fraction: 0.12
+  exploration_final_eps: 0.02
+  policy_kwargs: {net_arch: [128, 128]}
+
+CartPole-v1:
+  <<: *control
+  n_timesteps: 50000
+  n_steps: 8
   exploration_final_eps: 0.04
-  policy_kwargs: {net_arch: [256, 256]}
 
 LunarLander-v3:
-  n_timesteps: 100000
-  policy: MlpPolicy
-  learning_rate: 6.3e-4
-  batch_size: 128
-  buffer_size: 50000
-  learning_starts: 0
+  <<: *control
+  normalize: {norm_reward: false}
+  learning_rate: lin_2e-3
   train_freq: 4
-  gradient_steps: -1
-  target_update_interval: 250
-  exploration_fraction: 0.12
-  exploration_final_eps: 0.1
-  policy_kwargs: {net_arch: [256, 256]}
-
-Acrobot-v1:
-  n_timesteps: 100000
-  policy: MlpPolicy
-  learning_rate: 6.3e-4
-  batch_size: 128
-  buffer_size: 50000
-  learning_starts: 0
-  train_freq: 4
-  gradient_steps: -1
-  target_update_interval: 250
-  exploration_fraction: 0.12
-  exploration_final_eps: 0.1
-  policy_kwargs: {net_arch: [256, 256]}
+  target_update_interval: 500
 
 MountainCar-v0:
+  <<: *control
   n_timesteps: 120000
-  policy: MlpPolicy
-  learning_rate: 4.0e-3
-  batch_size: 128
-  buffer_size: 10000
-  learning_starts: 1000
-  gamma: 0.98
-  train_freq: 16
-  gradient_steps: 8
-  target_update_interval: 600
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.07
-  policy_kwargs: {net_arch: [256, 256]}
+  normalize: {norm_reward: false}
+  learning_rate: lin_2e-3
+  n_steps: 5
 
 # Untuned.
 atari:

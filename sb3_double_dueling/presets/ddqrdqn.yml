@@ -1,4 +1,4 @@
-# Presets for DoubleDuelingQRDQN, in rl_zoo3's format.
+# Presets for DoubleDuelingQRDQN, in rl_zoo3's format. All entries are untuned.
 
 # Any other env gets sb3-contrib's defaults.
 default:
@@ -17,7 +17,6 @@ MiniPong-v0:
   exploration_final_eps: 0.05
   policy_kwargs: {n_quantiles: 25}
 
-# Untuned.
 MaxBiasMDP-v0: &toy
   n_timesteps: 20000
   policy: MlpPolicy
@@ -31,12 +30,10 @@ MaxBiasMDP-v0: &toy
   exploration_final_eps: 0.1
   policy_kwargs: {n_quantiles: 25}
 
-# Untuned.
 DrugDosing-v0:
   <<: *toy
   n_timesteps: 50000
 
-# Untuned.
 Corridor-v0:
   <<: *toy
   n_timesteps: 50000
@@ -100,7 +97,6 @@ MountainCar-v0:
   exploration_final_eps: 0.07
   policy_kwargs: {net_arch: [256, 256], n_quantiles: 25}
 
-# Untuned.
 atari:
   n_timesteps: 10000000
   env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]
@@ -117,7 +113,6 @@ atari:
   exploration_fraction: 0.025
   exploration_final_eps: 0.01
 
-# Untuned.
 minatar: &minatar
   n_timesteps: 1000000
   policy: CnnPolicy

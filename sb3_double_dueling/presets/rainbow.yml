@@ -28,6 +28,11 @@ MiniPong-v0:
   buffer_size: 25000
   train_freq: 2
 
+Corridor-v0:
+  <<: *rainbow
+  # From the far end, exploration does not find the goal.
+  env_kwargs: {random_start: true}
+
 atari:
   <<: *rainbow
   n_timesteps: 10000000
