@@ -245,7 +245,7 @@ class DoubleDuelingBase(Saving):
             for _ in range(gradient_steps):
                 batch, slots = buffer.prioritized_batch(batch_size, beta, self._vec_normalize_env)
                 metrics, errors = engine.update(batch, self._capture)
-                buffer.sampler.update(slots, errors.numpy(force=True))
+                buffer.sampler.update(slots, errors.tolist())
                 self._unreported.append(metrics)
         else:
             for batch in batches(buffer, gradient_steps, batch_size, self.gamma, self._vec_normalize_env):

@@ -99,7 +99,7 @@ class Saving(Collecting):
             if contents.has_quantiles != cls._has_quantiles:
                 other = "DoubleDuelingQRDQN" if contents.has_quantiles else "DoubleDuelingDQN"
                 raise ValueError(f"{path} holds another kind of model. Load it with {other}.load().")
-            parameters = [inspect.signature(owner.__init__).parameters for owner in cls.__mro__]  # type: ignore[misc]
+            parameters = [inspect.signature(owner.__init__).parameters for owner in cls.__mro__ if kwargs]  # type: ignore[misc]
             check_names(kwargs, set(contents.data).union(*parameters) - {"policy"}, "setting")
             for name in ("dueling", "noisy"):
                 saved = contents.data.get(name, False)

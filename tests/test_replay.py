@@ -175,8 +175,10 @@ def test_sum_tree_equals_a_cumulative_sum(size):
         leaves_set = rng.choice(size, min(size, 50), replace=False)
         weights[leaves_set] = rng.integers(1, 9, len(leaves_set))
         tree.set(leaves_set, weights[leaves_set])
-        fractions = np.append(rng.random(200), [1e-300, 1.0])
-        assert np.array_equal(tree.find(fractions), weights.cumsum().searchsorted(fractions * weights.sum()))
+        fractions = np.append(rng.random(200), [0.0, 1 - 1e-9])
+        assert np.array_equal(
+            tree.find(fractions), weights.cumsum().searchsorted(fractions * weights.sum(), "right")
+        )
 
 
 def test_priorities_set_chances_and_weights():
@@ -184,9 +186,9 @@ def test_priorities_set_chances_and_weights():
     sampler = PrioritizedSampler(10, alpha=0.5)
     sampler.add(0, 3)
     sampler.flush()
-    sampler.update(np.arange(3), np.array([1.0, 4.0, 9.0]))
+    sampler.update(np.arange(3), [1.0, 4.0, 9.0])
     sampler.add(3, 4)  # gets the highest priority so far
-    slots, weights = sampler.sample(9000, beta=0.5)
+    slots, weights = sampler.sample(9000, beta=0.5, n_filled=4)
     assert np.bincount(slots) == pytest.approx([1000, 2000, 3000, 3000], abs=2)
     assert weights == pytest.approx(np.array([1, 2, 3, 3])[slots] ** -0.5, rel=1e-5)
 

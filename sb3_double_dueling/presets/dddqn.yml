@@ -65,10 +65,12 @@ CartPole-v1:
 
 LunarLander-v3:
   <<: *control
-  normalize: {norm_reward: false}
+  n_envs: 4
+  normalize: true
+  gamma: 0.995
   learning_rate: lin_2e-3
-  train_freq: 4
-  target_update_interval: 500
+  train_freq: 1
+  gradient_steps: 2
 
 MountainCar-v0:
   <<: *control

@@ -77,7 +77,7 @@ def upgrade(old: ReplayBuffer, buffer_size: int) -> TransitionBuffer:
     for row in rows:
         if ours is not None:
             slots = row * old.n_envs + np.arange(old.n_envs)
-            obs, next_obs = ours.read(slots, following=False), ours.read(slots, following=True)
+            obs, next_obs = ours.read(slots, slots)
             new._open = new._open & ours.continues[row - 1]
         else:
             obs = for_each(itemgetter(row), old.observations)

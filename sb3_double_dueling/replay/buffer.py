@@ -175,15 +175,18 @@ class TransitionBuffer(ReplayBuffer):
         last = (slots + self.n_envs * (lengths - 1)) % self.rewards.size
         return last, np.einsum("i,ij->j", powers[:-1], rewards), powers[lengths]
 
-    def read(self, slots: np.ndarray, following: bool) -> Any:
-        """The observations in these slots (``row * n_envs + env``), or those that followed them."""
-        return self._by_key({key: store.read(slots, following) for key, store in self._stores.items()})
+    def read(self, slots: np.ndarray, next_slots: np.ndarray) -> Any:
+        """The observations in ``slots`` (``row * n_envs + env``), and the next ones in ``next_slots``."""
+        if None in self._stores:
+            return self._stores[None].read(slots, next_slots)
+        sides = zip(*(store.read(slots, next_slots) for store in self._stores.values()), strict=True)
+        return [dict(zip(self._stores, side, strict=True)) for side in sides]
 
-    def _tensors(self, slots: np.ndarray, following: bool, env: VecNormalize | None) -> Any:
-        obs = self.read(slots, following)
+    def _tensors(self, slots: np.ndarray, next_slots: np.ndarray, env: VecNormalize | None) -> list[Any]:
+        pair = self.read(slots, next_slots)
         if env is not None and env.norm_obs:
-            obs = env.normalize_obs(obs)
-        return for_each(th.from_numpy, obs)
+            pair = map(env.normalize_obs, pair)
+        return [for_each(th.from_numpy, obs) for obs in pair]
 
     def _batch(self, slots: np.ndarray, env: VecNormalize | None, weights: np.ndarray | None = None) -> Batch:
         last, returns, powers = self._last_steps(slots, env)
@@ -197,11 +200,12 @@ class TransitionBuffer(ReplayBuffer):
             usable = ~unknown | (discounts == 0)
             weights = usable.astype(np.float32) if weights is None else usable * weights
         actions = self.actions.take(slots)
+        obs, next_obs = self._tensors(slots, last, env)
         return Batch(
-            self._tensors(slots, False, env),
+            obs,
             th.from_numpy(actions - self.action_space.start if self.action_space.start else actions),
             th.from_numpy(returns),
-            self._tensors(last, True, env),
+            next_obs,
             th.from_numpy(discounts),
             None if weights is None else th.from_numpy(weights),
             None if masks is None else th.from_numpy(masks),
@@ -229,8 +233,7 @@ class TransitionBuffer(ReplayBuffer):
     ) -> tuple[Batch, np.ndarray]:
         """A weighted batch on the CPU, and its slots for ``sampler.update``. Needs :meth:`prioritize`."""
         assert self.sampler is not None
-        self._n_filled()
-        slots, weights = self.sampler.sample(batch_size, beta)
+        slots, weights = self.sampler.sample(batch_size, beta, self._n_filled())
         return self._batch(slots, env, weights), slots
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
@@ -247,8 +250,7 @@ class TransitionBuffer(ReplayBuffer):
             th.from_numpy(column[:, None]).to(self.device) for column in columns
         )
         to_device = partial(th.Tensor.to, device=self.device)
-        obs = for_each(to_device, self._tensors(slots, False, env))
-        next_obs = for_each(to_device, self._tensors(last, True, env))
+        obs, next_obs = (for_each(to_device, part) for part in self._tensors(slots, last, env))
         samples: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return samples(obs, actions, next_obs, dones, rewards, discounts if self.n_steps > 1 else None)
 

@@ -1,5 +1,7 @@
 """Proportional prioritized sampling (Schaul et al. 2016)."""
 
+import math
+
 import numpy as np
 
 #: Added to each TD error, so that no transition becomes impossible to draw.
@@ -7,6 +9,9 @@ MIN_PRIORITY = 1e-6
 # A wide, shallow tree needs a few NumPy calls per batch, where a binary one needs a few per level.
 FAN_OUT = 32
 MAX_ROOTS = 1024
+_ONES = np.ones(FAN_OUT)
+# Column j sums the first j children. A product with it is several times faster than cumsum.
+_PREFIX_SUMS = np.triu(np.ones((FAN_OUT, FAN_OUT + 1)), 1)
 
 
 class SumTree:
@@ -19,30 +24,31 @@ class SumTree:
         n_roots = -(-size // FAN_OUT**depth)
         #: From the leaves up to the roots.
         self.levels = [np.zeros(n_roots * FAN_OUT**level) for level in range(depth, -1, -1)]
+        self._families = [level.reshape(-1, FAN_OUT) for level in self.levels[:-1]]
+        self._root_bounds = np.zeros(n_roots + 1)
 
     def set(self, leaves: np.ndarray, weights: np.ndarray | float) -> None:
         self.levels[0][leaves] = weights
         nodes = leaves
-        for children, parents in zip(self.levels, self.levels[1:], strict=False):
+        for children, parents in zip(self._families, self.levels[1:], strict=True):
             nodes = nodes // FAN_OUT
             # Summed afresh: adding differences would let rounding errors build up.
-            parents[nodes] = np.einsum("ij->i", children.reshape(-1, FAN_OUT).take(nodes, axis=0))
+            parents[nodes] = children.take(nodes, 0).dot(_ONES)
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
-        """The leaves at which the cumulative weight reaches each fraction, in (0, 1], of the total."""
-        bounds = np.zeros(len(self.levels[-1]) + 1)
-        self.levels[-1].cumsum(out=bounds[1:])
+        """The leaves at each fraction, in [0, 1), of the total weight. Rounding may miss at either end."""
+        bounds = self._root_bounds
+        np.add.accumulate(self.levels[-1], out=bounds[1:])
         mass = fractions * bounds[-1]
-        nodes = bounds.searchsorted(mass) - 1
-        mass -= bounds[nodes]
-        samples = np.arange(len(nodes))
-        bounds = np.zeros((len(nodes), FAN_OUT + 1))
-        for level in self.levels[-2::-1]:
-            level.reshape(-1, FAN_OUT).take(nodes, axis=0).cumsum(axis=1, out=bounds[:, 1:])
-            np.minimum(mass, bounds[:, -1], out=mass)  # rounding must not lead to an empty leaf
-            child = (bounds[:, 1:] >= mass[:, None]).argmax(axis=1)
-            mass -= bounds[samples, child]
+        nodes = bounds[1:-1].searchsorted(mass, "right")
+        before = bounds.take(nodes)
+        for families in reversed(self._families):
+            mass -= before
+            bounds = families.take(nodes, 0).dot(_PREFIX_SUMS)
+            child = (bounds <= mass[:, None]).argmin(1) - 1
             nodes = nodes * FAN_OUT + child
+            if families is not self._families[0]:
+                before = bounds[np.arange(len(child)), child]
         return nodes
 
 
@@ -74,7 +80,7 @@ class PrioritizedSampler:
 
     def _set(self, slots: np.ndarray, priorities: np.ndarray | np.float32) -> None:
         self.priorities[slots] = priorities
-        self._tree.set(slots, self.priorities[slots].astype(np.float64) ** self.alpha)
+        self._tree.set(slots, np.power(priorities, self.alpha, dtype=np.float64))
 
     def restore(self, priorities: np.ndarray, max_priority: float) -> None:
         """Set the priorities of the first slots."""
@@ -83,16 +89,16 @@ class PrioritizedSampler:
             part = priorities[start : start + 65536]
             self._set(np.arange(start, start + len(part)), part)
 
-    def sample(self, batch_size: int, beta: float) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self, batch_size: int, beta: float, n_filled: int) -> tuple[np.ndarray, np.ndarray]:
         """Slots, one from each equal share of the total, and importance weights whose largest is 1."""
         self.flush()
-        slots = self._tree.find((np.arange(1, batch_size + 1) - np.random.rand(batch_size)) / batch_size)
-        chances = self._tree.levels[0][slots]
-        return slots, ((chances.min() / chances) ** beta).astype(np.float32)
+        fractions = (np.arange(batch_size) + np.random.random(batch_size)) / batch_size
+        slots = self._tree.find(fractions) % n_filled  # rounding must not lead to an empty slot
+        chances = self._tree.levels[0].take(slots)
+        return slots, np.power(min(chances.tolist()) / chances, beta, dtype=np.float32)
 
-    def update(self, slots: np.ndarray, errors: np.ndarray) -> None:
+    def update(self, slots: np.ndarray, errors: list[float]) -> None:
         """Set priorities from absolute TD errors. A batch with a non-finite error is passed over."""
-        largest = float(errors.max())
-        if largest < np.inf:
-            self.max_priority = max(self.max_priority, largest + MIN_PRIORITY)
-            self._set(slots, errors + MIN_PRIORITY)
+        if math.isfinite(sum(errors)):
+            self.max_priority = max(self.max_priority, max(errors) + MIN_PRIORITY)
+            self._set(slots, np.array(errors, np.float32) + MIN_PRIORITY)

@@ -32,9 +32,12 @@ class ArrayStore:
         n_envs = self._row_shape[0]
         return (np.frombuffer(now, np.uint8) == np.frombuffer(last, np.uint8)).reshape(n_envs, -1).all(axis=1)
 
-    def read(self, slots: np.ndarray, following: bool) -> np.ndarray:
-        array = self.next_observations if following else self.observations
-        return array.reshape(self._flat_shape).take(slots, axis=0)
+    def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The observations in ``slots``, and the next observations in ``next_slots``."""
+        shape = self._flat_shape
+        return self.observations.reshape(shape).take(slots, 0), self.next_observations.reshape(shape).take(
+            next_slots, 0
+        )
 
     def dump(self, n_rows: int) -> Any:
         """The first rows, as plain data."""
@@ -89,13 +92,20 @@ class FrameStore:
         images[slots], next_images[slots] = now, list(map(self._split, self._as_frames(next_obs), now))
         return now == last or np.array([new is old for new, old in zip(now, last, strict=True)])
 
-    def read(self, slots: np.ndarray, following: bool) -> np.ndarray:
-        images = self._images[following]
-        data = bytearray().join([frame for slot in slots.tolist() for frame in images[slot]])
-        array = np.frombuffer(data, self.dtype)
-        if self._channels_last:
-            return array.reshape(-1, *self._frames_shape).transpose(0, 2, 3, 1)
-        return array.reshape(-1, *self.shape)
+    def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The observations in ``slots``, and the next observations in ``next_slots``."""
+        images, next_images = self._images
+        wanted = [images[slot] for slot in slots.tolist()] + [
+            next_images[slot] for slot in next_slots.tolist()
+        ]
+        # One block for both: malloc would give two back to the system, and fault them in again each time.
+        array = np.frombuffer(bytearray().join([frame for image in wanted for frame in image]), self.dtype)
+        array = (
+            array.reshape(-1, *self._frames_shape).transpose(0, 2, 3, 1)
+            if self._channels_last
+            else array.reshape(-1, *self.shape)
+        )
+        return array[: len(slots)], array[len(slots) :]
 
     def __len__(self) -> int:
         return len(self._images[0])
@@ -127,7 +137,7 @@ class FrameView:
         slots = np.asarray(rows[outer] * self.shape[1] + envs[outer])
         images = np.zeros((*slots.shape, *self.shape[2:]), self.dtype)
         written = slots < len(self._store)
-        images[written] = self._store.read(slots[written], self._following)
+        images[written] = self._store.read(slots[written], slots[written])[self._following]
         return images[(slice(None),) * slots.ndim + inner]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
