@@ -21,7 +21,6 @@ def export(study: Study, results: Results, folder: Path) -> None:
         _curves(study, results).to_csv(folder / "curves.csv", index=False, float_format="%.5g")
     facts = results.definition | {
         "versions": versions(results),
-        "seconds": round(results.runs["seconds"].sum()),
     }
     (folder / "study.json").write_text(json.dumps(facts, indent=1) + "\n")
 

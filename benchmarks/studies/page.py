@@ -51,8 +51,7 @@ def _block(name: str, study: Study, folder: Path) -> str:
     return "\n\n".join(
         [
             f"![{facts['env']}: means over seeds with 95% bands](images/{name}.png)",
-            f"{runs['seed'].nunique()} seeds of {length}. The {len(runs)} runs took "
-            f"{facts['seconds'] / 60:.1f} core-minutes.",
+            f"{runs['seed'].nunique()} seeds of {length}.",
             _table(study, "Variant", list(study.measures), _means(study, runs)),
             _table(study, "Effect", *_effects(study, runs)),
         ]

@@ -74,7 +74,7 @@ def mean_interval(values: ArrayLike) -> tuple[float, float, float]:
 def interquartile_mean(values: ArrayLike) -> float:
     """The mean without the lowest and highest quarter (Agarwal et al. 2021)."""
     values = np.asarray(values, float)
-    return float(stats.trim_mean(values, 0.25, nan_policy="omit")) if np.isfinite(values).any() else np.nan
+    return float(stats.trim_mean(values[~np.isnan(values)], 0.25)) if np.isfinite(values).any() else np.nan
 
 
 def compare(families: Sequence[tuple[Samples, bool]]) -> list[dict[str, Effect]]:
