@@ -50,6 +50,13 @@ def layers(env: Any) -> list[Any]:
     return [env, *layers(env.venv)] if isinstance(env, VecEnvWrapper) else [env]
 
 
+def is_time_limit(layer: Any) -> bool:
+    """By name, because importing rl_zoo3 replaces Gymnasium's class with a subclass."""
+    return any(
+        cls.__name__ == "TimeLimit" and cls.__module__.startswith("gymnasium") for cls in type(layer).__mro__
+    )
+
+
 def call_on_env(venv: VecEnv, index: int, function: Callable[[gym.Env], Any]) -> Any:
     """
     Call a function on one env of a VecEnv, in the process where that env lives.

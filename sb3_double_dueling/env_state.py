@@ -12,7 +12,7 @@ from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, unwrap_vec_normalize
 
-from sb3_double_dueling.env_access import Hook, call_on_env, layers
+from sb3_double_dueling.env_access import Hook, call_on_env, is_time_limit, layers
 
 # Gymnasium's and SB3's own bookkeeping, which belongs to the env that is there and not to the run.
 _SET_UP = frozenset({"spec", "_cached_spec", "_saved_kwargs", "metadata", "render_mode", "class_attributes"})
@@ -84,8 +84,8 @@ def _set_statistics(statistics: list[dict[str, Any]], env: Any) -> None:
 
 def _describe(env: gym.Env) -> str:
     arguments = dict(getattr(env.unwrapped.spec, "kwargs", {}), render_mode=None)
-    limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
-    names = [type(layer).__name__ for layer in layers(env)]
+    limits = [layer._max_episode_steps for layer in layers(env) if is_time_limit(layer)]
+    names = ["TimeLimit" if is_time_limit(layer) else type(layer).__name__ for layer in layers(env)]
     return re.sub(r" at 0x\w+", "", repr((names, sorted(arguments.items()), limits)))
 
 

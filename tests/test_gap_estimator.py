@@ -155,10 +155,16 @@ def test_states_past_nested_limits_are_played_but_not_scored():
 
 @pytest.mark.parametrize("clock", [True, False])
 def test_the_limit_ends_the_return_where_the_task_or_the_buffer_says_so(clock):
-    env = TimeAwareObservation(TimeLimit(Leaky(), 3)) if clock else TimeLimit(Leaky(), 3)
+    env = TimeAwareObservation(gym.wrappers.TimeLimit(Leaky(), 3)) if clock else TimeLimit(Leaky(), 3)
     buffer = {"handle_timeout_termination": clock}
     model = known_model(env, constant(1, 0), gamma=0.5, replay_buffer_kwargs=buffer)
     assert measure_prediction_gap(model, n_streams=2, n_states=3).returns.tolist() == [1.75, 1.5, 1] * 2
+
+
+def test_a_limit_is_lifted_after_its_class_was_replaced(monkeypatch):
+    model = known_model(TimeLimit(Leaky(), 5), constant(10, 0), gamma=0.9)
+    monkeypatch.setattr(gym.wrappers, "TimeLimit", type("Patched", (TimeLimit,), {}))  # as rl_zoo3 does
+    assert measure_prediction_gap(model, n_streams=2).tail_bound < 0.02
 
 
 def test_cliff_walking_policy_that_never_ends():

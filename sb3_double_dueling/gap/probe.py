@@ -16,7 +16,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_double_dueling.env_access import call_on_env, layers, overridden
+from sb3_double_dueling.env_access import call_on_env, is_time_limit, layers, overridden
 from sb3_double_dueling.rng import seed_global_rngs
 
 REPORT = "prediction_gap"  # the key of a Report in each step's info
@@ -81,7 +81,7 @@ class _Probe:
         self.undo.enter_context(overridden(layer, **attributes))
 
     def _prepare(self, layer: gym.Env, statistics: dict[str, Any]) -> None:
-        if isinstance(layer, wrappers.TimeLimit) and not self.finite_horizon:
+        if is_time_limit(layer) and not self.finite_horizon:
             self.limits.append((layer, layer._max_episode_steps))
             self._override(layer, _max_episode_steps=math.inf)
         if isinstance(layer, Monitor):

@@ -10,7 +10,7 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
-from sb3_double_dueling.env_access import call_on_env, layers
+from sb3_double_dueling.env_access import call_on_env, is_time_limit, layers
 from sb3_double_dueling.gap.copying import RENDERERS, WHAT_TO_PASS
 
 _NEUTRAL = (
@@ -18,7 +18,6 @@ _NEUTRAL = (
     wrappers.OrderEnforcing,
     wrappers.PassiveEnvChecker,
     wrappers.RecordEpisodeStatistics,
-    wrappers.TimeLimit,
     *RENDERERS,
 )
 _NEUTRAL_VEC = (vec_env.VecCheckNan, vec_env.VecMonitor, vec_env.VecVideoRecorder)
@@ -39,7 +38,7 @@ def _active_wrappers(env: gym.Env) -> list[tuple[str, dict[str, Any]]]:
     """The name and the arguments of each wrapper that could change what a step returns."""
     found = []
     for layer in layers(env)[:-1]:
-        if isinstance(layer, _NEUTRAL) or type(layer).step is gym.Wrapper.step:
+        if isinstance(layer, _NEUTRAL) or is_time_limit(layer) or type(layer).step is gym.Wrapper.step:
             continue
         stored = {name.lstrip("_"): value for name, value in vars(layer).items()}
         stored.update(stored.get("saved_kwargs", {}))
