@@ -77,10 +77,10 @@ class _Probe:
         self.env_step, self.env_reset = env.step, env.reset
         self._override(env, step=self._step, reset=self._reset, **{_PROBE: self})
 
-    def _override(self, layer: gym.Env, **attributes: Any) -> None:
+    def _override(self, layer: Any, **attributes: Any) -> None:
         self.undo.enter_context(overridden(layer, **attributes))
 
-    def _prepare(self, layer: gym.Env, statistics: dict[str, Any]) -> None:
+    def _prepare(self, layer: Any, statistics: dict[str, Any]) -> None:
         if is_time_limit(layer) and not self.finite_horizon:
             self.limits.append((layer, layer._max_episode_steps))
             self._override(layer, _max_episode_steps=math.inf)
