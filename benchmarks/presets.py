@@ -67,7 +67,7 @@ def table() -> str:
     groups = dict(iter(pd.read_csv(RESULTS).sort_values("seed").groupby(["env", "contender"])))
     for env in ENVS:
         for contender, name in CONTENDERS.items():
-            if (runs := groups.get((env, contender))) is not None:
+            if (runs := groups.get((env, contender))) is not None and len(runs) == len(SEEDS):
                 scores = ", ".join(f"{score:.0f}" for score in runs.score)
                 cells = [f"{runs.steps.max():,}", f"{trim_mean(runs.score, 0.25):.0f}", scores]
                 lines.append(f"| {env} | {name} | {' | '.join(cells)} | {runs.seconds.median():.0f} |")
