@@ -138,6 +138,16 @@ def test_an_env_that_cannot_render_still_trains(capsys, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:The render mode is None")
+def test_the_model_is_kept_if_the_last_measurement_fails(capsys, monkeypatch):
+    def fail(*args, **kwargs):
+        raise ValueError("the env broke")
+
+    monkeypatch.setattr("sb3_double_dueling.gap.callback.measure_prediction_gap", fail)
+    assert cli(f"train MaxBiasMDP-v0 {QUICK}") == 2
+    assert "the env broke" in capsys.readouterr().err
+    assert load_model("runs/MaxBiasMDP-v0_1/model.zip").num_timesteps == 200
+
+
 def test_env_arguments_come_back_from_a_run_as_they_were_given(capsys, monkeypatch):
     monkeypatch.setitem(gym.registry, "Blank-v0", gym.envs.registration.EnvSpec("Blank-v0", Blank))
     options = (

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_double_dueling.cli.options import config_from_arguments
-from sb3_double_dueling.cli.runs import CHECKPOINTS, CONFIG, MODEL, Run
+from sb3_double_dueling.cli.runs import CHECKPOINTS, CONFIG, MODEL, Run, StopOnSignal
 from sb3_double_dueling.experiments.config import Config
 from sb3_double_dueling.experiments.hyperparams import as_list
 from sb3_double_dueling.files import atomic_write, open_to_load
@@ -97,6 +98,22 @@ class SavedAgent:
                 f"{seen.action_space}. Name the env that it was trained on, and any --env-arg, --wrapper "
                 "or --set frame_stack=N that it had."
             )
+
+
+class SaveWhenFinished(BaseCallback):
+    """Saves a run's agent when training ends, unless a signal ended it."""
+
+    def __init__(self, run: Run, stop: StopOnSignal) -> None:
+        super().__init__()
+        self._run, self._stop = run, stop
+        self.agent: SavedAgent | None = None
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        if not self._stop.stopped:
+            self.agent = SavedAgent.create(self._run.folder, self.model, self._run.config)
 
 
 def _normalized(env: VecEnv, statistics: bytes) -> VecEnv:

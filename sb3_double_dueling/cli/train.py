@@ -110,7 +110,7 @@ def _train(model: Any, callbacks: list, current: "Run", args: argparse.Namespace
 
     from sb3_double_dueling.checkpoint import RollingCheckpointCallback
     from sb3_double_dueling.cli.runs import StopOnSignal
-    from sb3_double_dueling.cli.saved import SavedAgent
+    from sb3_double_dueling.cli.saved import SaveWhenFinished
     from sb3_double_dueling.gap import PredictionGapCallback
 
     config, steps = current.config, current.config.n_timesteps
@@ -122,10 +122,8 @@ def _train(model: Any, callbacks: list, current: "Run", args: argparse.Namespace
     )
     save_every = args.checkpoint_every or max(steps // 20, 10_000)
     checkpoints = RollingCheckpointCallback(save_every, current.checkpoints, keep=2)
-    options = {
-        "callback": [*callbacks, gap, checkpoints, stop],
-        "progress_bar": not args.no_progress,
-    }
+    saver = SaveWhenFinished(current, stop)  # first, so that no other callback's failure loses the model
+    options = {"callback": [saver, *callbacks, gap, checkpoints, stop], "progress_bar": not args.no_progress}
 
     first_step, start = model.num_timesteps, time.perf_counter()
     with closing(model.logger), stop.listening():
@@ -134,11 +132,10 @@ def _train(model: Any, callbacks: list, current: "Run", args: argparse.Namespace
         else:
             model.learn(steps, **options)
         seconds = time.perf_counter() - start
-        if stop.stopped and stop.received:
-            print(f"Stopped at step {model.num_timesteps:,} with a checkpoint. To go on, run:")
-            print(f"  {_resume_command(current)}")
-            return 128 + stop.received
-        agent = SavedAgent.create(current.folder, model, config)
+    if (agent := saver.agent) is None:
+        print(f"Stopped at step {model.num_timesteps:,} with a checkpoint. To go on, run:")
+        print(f"  {_resume_command(current)}")
+        return 128 + (stop.received or 0)
 
     print(f"Trained for {model.num_timesteps - first_step:,} steps in {seconds:.1f} s")
     print(gap.history[-1][1].summary())
