@@ -9,6 +9,7 @@ import gymnasium as gym
 import pandas as pd
 import pytest
 import torch
+from stable_baselines3.common import base_class
 
 from sb3_double_dueling import ablate
 from sb3_double_dueling.cli import main
@@ -34,6 +35,15 @@ def study(out, env="MaxBiasMDP-v0", **changes):
 
 def modified(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def test_runs_leave_the_gpu_alone_unless_told(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(base_class, "get_device", lambda name: asked.append(name) or torch.device("cpu"))
+    study(tmp_path / "default", seeds=1)
+    assert set(asked) == {"cpu"}
+    study(tmp_path / "told", seeds=1, overrides={"device": "cuda"})
+    assert asked[-2:] == ["cuda", "cuda"]
 
 
 class Steady(gym.Env):

@@ -48,8 +48,10 @@ class Run:
 
     def make_model(self, env: VecEnv) -> Any:
         double, dueling = VARIANTS[self.variant]
+        # With a worker on each core, all would queue for one GPU and could fill its memory.
+        device = self.config.hyperparams.get("device", "cpu")
         return self.config.make_model(
-            env, self.seed, double=double, dueling=dueling, verbose=0, tensorboard_log=None
+            env, self.seed, double=double, dueling=dueling, device=device, verbose=0, tensorboard_log=None
         )
 
 
