@@ -16,7 +16,7 @@ from PIL import Image
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap_vec_normalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -24,7 +24,7 @@ from sb3_double_dueling import DoubleDuelingDQN, load_model
 from sb3_double_dueling.cli import COMMANDS, build_parser, main
 from sb3_double_dueling.cli.playback import frames, play
 from sb3_double_dueling.cli.saved import SavedAgent
-from sb3_double_dueling.envs import window
+from sb3_double_dueling.envs import register_third_party, window
 
 QUICK = "--steps 200 --no-progress --set learning_starts=100 --set batch_size=8 --set gamma=0.5"
 
@@ -245,8 +245,7 @@ def test_gap_works_in_the_units_of_a_stock_models_statistics(capsys):
 
 
 def test_a_stock_atari_file_gets_the_atari_wrappers():
-    from stable_baselines3.common.env_util import make_atari_env
-
+    register_third_party("PongNoFrameskip-v4")
     env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", seed=0), 4)
     DQN("MlpPolicy", env, buffer_size=1, policy_kwargs={"net_arch": []}).save("pong.zip")
     expected = env.reset()

@@ -53,8 +53,8 @@ def over_keys(function, batch):
 )
 def test_exported_policies_give_the_models_actions_and_values(model_class, task, options, tmp_path):
     policy, make = TASKS[task]
-    model = model_class(policy, make(), buffer_size=64, learning_starts=16, batch_size=4, seed=0, **options)
-    model.learn(32)
+    small = {"buffer_size": 64, "learning_starts": 16, "batch_size": 4, "seed": 0}
+    model = model_class(policy, make(), device="cpu", **small, **options).learn(32)
     example = over_keys(torch.as_tensor, sample(model.observation_space, 2))
     batch_axis = torch.export.Dim("batch")
     program = torch.export.export(
