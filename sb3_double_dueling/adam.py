@@ -10,7 +10,9 @@ import torch as th
 from torch.optim import optimizer as optimizer_module
 
 _UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
-_SLOTS = ("exp_avg", "exp_avg_sq", "step")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+# One launch of the CUDA kernel takes this many tensors, and gives each a block of threads per 65,536 numbers.
+_TENSORS_PER_LAUNCH, _BLOCK = 36, 65_536
 
 
 def is_plain_adam(optimizer: th.optim.Optimizer) -> bool:
@@ -35,6 +37,21 @@ def fits_kernel(parameter: th.Tensor) -> bool:
     )
 
 
+def _piece_size(parameters: list[th.Tensor]) -> int | None:
+    """The length to cut tensors to, if that puts more of a GPU to work in a single launch."""
+    if not parameters[0].is_cuda:
+        return None
+    sizes = [parameter.numel() for parameter in parameters]
+    for piece in range(4096, min(max(sizes), _BLOCK) // 2, 4096):
+        if sum(-(-size // piece) for size in sizes) <= _TENSORS_PER_LAUNCH:
+            return piece
+    return None
+
+
+def _cut(tensors: list[th.Tensor], size: int | None) -> list[th.Tensor]:
+    return tensors if size is None else [piece for tensor in tensors for piece in tensor.view(-1).split(size)]
+
+
 class FusedAdam:
     """:param optimizer: One that :func:`is_plain_adam`, each of whose parameters :func:`fits_kernel`."""
 
@@ -54,7 +71,7 @@ class FusedAdam:
         self.state = [self._steps]
         for parameter, state, step in zip(self._trainable, states, self._steps.unbind(), strict=True):
             state["step"] = step
-            self.state += [state.setdefault(name, th.zeros_like(parameter)) for name in _SLOTS[:2]]
+            self.state += [state.setdefault(name, th.zeros_like(parameter)) for name in _MOMENTS]
         # A caller may tell by their ids whether these were replaced, so keep the ids from being reused.
         self._held = [*optimizer.param_groups, *map(dict, states)]
 
@@ -73,22 +90,29 @@ class FusedAdam:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             members = set(group["params"])
             places = [place for place, parameter in enumerate(parameters) if parameter in members]
-            slots = [[self._optimizer.state[parameters[place]][name] for place in places] for name in _SLOTS]
-            if places:
-                self._groups.append(
-                    (group, rate, places, [parameters[place].detach() for place in places], *slots)
-                )
+            if not places:
+                continue
+            weights = [parameters[place].detach() for place in places]
+            states = [self._optimizer.state[parameters[place]] for place in places]
+            size = _piece_size(weights)
+            means, squares = (_cut([state[name] for state in states], size) for name in _MOMENTS)
+            steps = [
+                state["step"]
+                for state, weight in zip(states, weights, strict=True)
+                for _ in _cut([weight], size)
+            ]
+            self._groups.append((group, rate, places, size, _cut(weights, size), means, squares, steps))
 
     def step(self, parameters: list[Any], gradients: list[th.Tensor], skip: th.Tensor) -> None:
         """Apply the gradients, unless ``skip`` is 1. Passing the same list of parameters saves time."""
         if parameters is not self._parameters:
             self._sort_into_groups(parameters)
         self._steps += self._increments
-        for group, rate, places, weights, means, squares, steps in self._groups:
+        for group, rate, places, size, weights, means, squares, steps in self._groups:
             kernel = th._fused_adamw_ if group["decoupled_weight_decay"] else th._fused_adam_
             kernel(
                 weights,
-                [gradients[place] for place in places],
+                _cut([gradients[place] for place in places], size),
                 means,
                 squares,
                 [],

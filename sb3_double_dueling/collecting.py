@@ -15,6 +15,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling import env_state
+from sb3_double_dueling.acceleration import learning
 from sb3_double_dueling.acting import Acting
 from sb3_double_dueling.env_access import overridden
 from sb3_double_dueling.masks import check_has_masks, reporting_next_masks, take_next_masks
@@ -169,7 +170,7 @@ class Collecting(Acting):
     def _running(self) -> Iterator[None]:
         assert self._stepper is not None
         masks = reporting_next_masks(self.env) if self.action_masking else nullcontext()
-        with masks, self._stepper.counting_resets():
+        with learning(), masks, self._stepper.counting_resets():
             yield
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:

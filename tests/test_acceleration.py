@@ -1,16 +1,19 @@
 """Compiled code and CUDA graphs against the eager path. Each new architecture takes seconds to compile."""
 
+import gc
 import io
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN
+from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, adam, learner
 from sb3_double_dueling.acceleration import EagerFallbackWarning, cpu, runner
 from tests.helpers import Counter, assert_same_weights, make, masked_env, weights
 from tests.test_checkpoints import Checkpoints
@@ -173,7 +176,7 @@ EDITS = {
     "a global": lambda model: GLOBALS.update(gain=3.0),
     "a dict": lambda model: model.q_net.features_extractor.options.update(scale=3.0),
     "a tensor in place": lambda model: model.q_net.features_extractor.offset.add_(1),
-    "a tensor": lambda model: setattr(model.q_net.features_extractor, "offset", th.ones(4)),
+    "a tensor": lambda model: setattr(model.q_net.features_extractor, "offset", th.ones(4).to(model.device)),
     "a stock layer's setting": lambda model: setattr(model.q_net.features_extractor.dropout, "p", 0.5),
     "a layer": lambda model: model.q_net.q_net.__setitem__(1, nn.Tanh()),
     "freezing": lambda model: model.q_net.q_net[0].requires_grad_(False),
@@ -181,8 +184,9 @@ EDITS = {
 }
 
 
+@on_each_device
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_edits_between_updates_are_seen(edit, traces):
+def test_edits_between_updates_are_seen(edit, device, traces):
     def forward(self, obs):
         return self.dropout(
             obs * self.scale * self.options["scale"] * self.gain * GLOBALS["gain"] + self.offset
@@ -196,13 +200,17 @@ def test_edits_between_updates_are_seen(edit, traces):
                 edit(local["self"])
             return True
 
-        return make(compile=compile, policy_kwargs=extractor(forward)).learn(64, callback)
+        model = make(compile=compile, device=device, policy_kwargs=extractor(forward))
+        for net in (model.q_net, model.q_net_target):
+            net.features_extractor.offset = th.zeros(4, device=device)
+        return model.learn(64, callback)
 
     assert_paths_agree(run)
 
 
-def test_discrete_observations_are_captured(traces):
-    assert_paths_agree(lambda compile: make("FrozenLake-v1", compile=compile).learn(64))
+@on_each_device
+def test_discrete_observations_are_captured(device, traces):
+    assert_paths_agree(lambda compile: make("FrozenLake-v1", compile=compile, device=device).learn(64))
 
 
 def test_a_skipped_update_leaves_batch_norm_alone():
@@ -237,6 +245,17 @@ def test_a_net_that_cannot_be_captured_trains_eagerly_and_says_so_once(reason, t
     assert_same_weights(model, make(compile=False, policy_kwargs=custom).learn(64))
 
 
+@needs_cuda
+@pytest.mark.parametrize("reason", ["outside torch", "its own attributes", "size depends", "Running eagerly"])
+def test_a_net_that_cannot_be_recorded_trains_eagerly_and_spoils_no_later_recording(reason):
+    settings = {"device": "cuda", "policy_kwargs": extractor(UNCAPTURABLE[reason])}
+    with pytest.warns(EagerFallbackWarning) as caught:
+        model = make(compile=True, **settings).learn(64)
+    assert len(caught) == 1
+    assert_same_weights(model, make(compile=False, **settings).learn(64))
+    assert_paths_agree(lambda compile: make(compile=compile, device="cuda").learn(64))
+
+
 def test_hooks_added_later_fire(traces):
     model, calls = make(compile=True).learn(40), []
     model.q_net.q_net[0].weight.register_hook(lambda _: calls.append("gradient"))
@@ -255,6 +274,32 @@ def test_a_net_that_keeps_changing_stops_being_compiled(traces):
     with pytest.warns(EagerFallbackWarning, match="keeps changing"):
         make(compile=True, policy_kwargs=extractor(lambda self, obs: obs * self.scale)).learn(80, anneal)
     assert len(traces) == runner.FREE_CAPTURES
+
+
+@on_each_device
+def test_a_run_beside_another_threads_is_eager(device, traces):
+    def train_in_a_thread(*_):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(make(compile=True, device=device).learn, 40).result()
+        return False
+
+    with pytest.warns(EagerFallbackWarning, match="another thread"):
+        make().learn(1, train_in_a_thread)
+    assert not traces
+    assert_paths_agree(lambda compile: make(compile=compile, device=device).learn(40))
+
+
+@on_each_device
+def test_adam_in_pieces_equals_torchs(device, monkeypatch):
+    def run():
+        return make(device=device, learning_rate=1e-4, policy_kwargs={"net_arch": [250, 250]}).learn(60)
+
+    if device == "cpu":
+        monkeypatch.setattr(adam, "_piece_size", lambda _: 4096)
+    ours = run()
+    assert ours._engine._learner.adam._groups[0][3] == 4096
+    monkeypatch.setattr(learner, "is_plain_adam", lambda _: False)
+    assert_same_weights(ours, run(), atol=1e-5)
 
 
 def test_without_a_compiler_it_trains_eagerly(tmp_path, monkeypatch):
@@ -297,6 +342,58 @@ def test_mixed_precision_stays_close_and_is_off_by_default(monkeypatch):
     monkeypatch.setattr(DoubleDuelingDQN, "_has_bfloat16", lambda self: False)
     with pytest.warns(UserWarning, match="no bfloat16"):
         assert_same_weights(make(mixed_precision=True, **RANDOM_PLAY).learn(60), full)
+
+
+@needs_cuda
+@pytest.mark.parametrize("net_arch", [[64, 64], [1024, 1024]])
+def test_a_host_far_ahead_of_the_gpu_changes_nothing(net_arch):
+    def run(compile):
+        settings = {"batch_size": 256, "gradient_steps": 10, "policy_kwargs": {"net_arch": net_arch}}
+        model = make(compile=compile, device="cuda", **settings).learn(40)
+        for _ in range(10):
+            th.cuda._sleep(10**7)  # clock cycles, in which the host could queue every update
+            model.train(10, 256)
+        return model.learn(20, reset_num_timesteps=False)
+
+    assert_paths_agree(run, atol=0)
+
+
+@needs_cuda
+def test_mixed_precision_is_recorded():
+    settings = {"policy": "CnnPolicy", "device": "cuda", "mixed_precision": True}
+    assert_paths_agree(lambda compile: make("MiniPong-v0", compile=compile, **settings).learn(48))
+
+
+@needs_cuda
+def test_a_buffer_that_samples_onto_the_gpu():
+    assert_paths_agree(
+        lambda compile: make(compile=compile, device="cuda", replay_buffer_class=ReplayBuffer).learn(80)
+    )
+
+
+@needs_cuda
+def test_a_graph_borrows_no_memory_that_others_may_free():
+    def run(compile):
+        settings = {"batch_size": 64, "policy_kwargs": {"net_arch": [256, 256]}}
+        model = make(compile=compile, device="cuda", **settings).learn(40)
+        th._C._cuda_clearCublasWorkspaces()  # as dropping a graph does, in some versions of torch
+        th.cuda.empty_cache()
+        bystanders = [th.ones(1 << 18, device="cuda") for _ in range(500)]
+        model.learn(40, reset_num_timesteps=False)
+        assert all(tensor.eq(1).all() for tensor in bystanders)
+        return model
+
+    assert_paths_agree(run)
+
+
+@needs_cuda
+def test_dropped_models_give_their_gpu_memory_back():
+    def used_after_a_model():
+        make(compile=True, device="cuda").learn(40)
+        gc.collect()
+        return th.cuda.memory_allocated()
+
+    assert used_after_a_model() == used_after_a_model() == used_after_a_model()
 
 
 @needs_cuda

@@ -17,8 +17,9 @@ from sb3_double_dueling.learner import Learner
 from sb3_double_dueling.modes import Modes
 
 # In units of the time that capturing saves on one update. Compiling takes about 25 s and saves a small
-# net about 1.1 ms an update and a sixth of that a step. Recording a CUDA graph takes under a second.
-BREAK_EVEN = {"cpu": 24_000, "cuda": 1_000}
+# net about 1.1 ms an update and a sixth of that a step. Recording a CUDA graph takes up to half
+# a second, and saves about 3 ms an update.
+BREAK_EVEN = {"cpu": 24_000, "cuda": 200}
 STEPS_PER_UPDATE_SAVED = 6
 
 
@@ -94,7 +95,8 @@ class Engine:
         key = (n_envs, masks is None, noise, capture, *types)
         if key not in self._actors:
             state = tensors_of(self._nets[:1])
-            runner = Runner(partial(self.greedy, noise), ("act", noise), self._watch, state, self._allowance)
+            greedy = partial(self.greedy, noise)
+            runner = Runner(greedy, ("act", noise), self._watch, state, self._allowance, read_at_once=True)
             self._actors[key] = _bind_actor(runner, observations, masks, capture)
         return self._actors[key](observations, masks)
 

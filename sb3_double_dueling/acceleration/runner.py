@@ -1,6 +1,7 @@
 """Running a function through a capture of it where one can be made, and eagerly otherwise."""
 
 import pickle
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any
 import torch as th
 
 from sb3_double_dueling.acceleration.cpu import Program, compile_function
-from sb3_double_dueling.acceleration.cuda import CudaGraph
+from sb3_double_dueling.acceleration.cuda import CudaGraph, Upload
 from sb3_double_dueling.acceleration.watch import Watch
 from sb3_double_dueling.batch import for_each, leaves
 from sb3_double_dueling.rng import get_rng_state, set_rng_state
@@ -20,6 +21,20 @@ _PROGRAMS: dict[Hashable, Program] = {}
 #: A run may capture this often, and once more per CALLS_PER_CAPTURE calls.
 FREE_CAPTURES = 8
 CALLS_PER_CAPTURE = 10_000
+
+
+#: The thread of each ``learn()`` that is under way.
+_LEARNING: list[int] = []
+
+
+@contextmanager
+def learning() -> Iterator[None]:
+    """Announce a run. Capturing changes state that torch shares between threads, so it needs to be alone."""
+    _LEARNING.append(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _LEARNING.remove(thread)
 
 
 class EagerFallbackWarning(UserWarning):
@@ -53,6 +68,7 @@ class Runner:
     :param watch: Covers the networks that it uses. Once they change, this runner must be dropped.
     :param state: All the tensors that it uses, but for its arguments.
     :param allowance: Limits the captures.
+    :param read_at_once: Whether the caller reads the outputs straight away, on the CPU.
     """
 
     def __init__(
@@ -62,9 +78,10 @@ class Runner:
         watch: Watch,
         state: list[th.Tensor],
         allowance: Allowance,
+        read_at_once: bool = False,
     ) -> None:
         self._function, self._name, self._watch, self._allowance = function, name, watch, allowance
-        self._state = state
+        self._state, self._read_at_once = state, read_at_once
         self._device = self._state[0].device
         self._on_cpu = self._device.type == "cpu"
         self._programs: dict[Hashable, Program | None] = {}
@@ -92,24 +109,34 @@ class Runner:
         if self._watch.changed():  # since it was made, so this runner is about to be dropped
             return None
         try:
+            if set(_LEARNING) - {threading.get_ident()}:
+                raise RuntimeError("another thread is training too (use processes instead)")
             self._watch.start_capture()
             with self._leaving_no_trace():
-                return self._capture(arguments, signature)
+                return self._compile(arguments, signature) if self._on_cpu else self._record(arguments)
         except Exception as error:  # tracers, compilers and drivers fail in many ways, and eager always works
             self._allowance.fall_back(error)
             return None
 
-    def _capture(self, arguments: Sequence[Any], signature: Hashable) -> Program:
-        copy = partial(th.Tensor.to, device=self._device, copy=True, memory_format=th.contiguous_format)
+    def _record(self, arguments: Sequence[Any]) -> Program:
+        self._allowance.spend()
+        upload = Upload(leaves(*arguments), self._device)
+        twins = iter(upload.on_gpu)
+        call = partial(self._function, *(for_each(lambda _: next(twins), part) for part in arguments))
+        self._check_is_pure(call)
+        # Acting is one chain of operations, so it has nothing to run side by side.
+        branch = not self._read_at_once and self._watch.description() is not None
+        return CudaGraph(call, upload, self._read_at_once, branch)
+
+    def _compile(self, arguments: Sequence[Any], signature: Hashable) -> Program:
+        copy = partial(th.clone, memory_format=th.contiguous_format)
         arguments = [for_each(copy, part) for part in arguments]
         call, inputs = partial(self._function, *arguments), leaves(*arguments)
-        description = self._watch.description() if self._on_cpu else None
+        description = self._watch.description()
         key = (self._name, description, signature, th.get_num_threads())
         if key not in _PROGRAMS:
             self._allowance.spend()
         self._check_is_pure(call)  # it also lets the function set itself up
-        if not self._on_cpu:
-            return CudaGraph(call, inputs)
         if key in _PROGRAMS:
             return _PROGRAMS[key]
         program = compile_function(call, inputs + self._state)

@@ -28,7 +28,7 @@ def _dicts(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def tensors_of(nets: Sequence[nn.Module]) -> list[th.Tensor]:
-    """Parameters, buffers and tensor attributes."""
+    """Parameters, buffers and tensor attributes. The first is a parameter, so it is on the nets' device."""
     values = [
         value
         for net in nets
@@ -36,7 +36,8 @@ def tensors_of(nets: Sequence[nn.Module]) -> list[th.Tensor]:
         for part in _dicts(module)
         for value in part.values()
     ]
-    return list(dict.fromkeys(value for value in values if isinstance(value, th.Tensor)))
+    tensors = dict.fromkeys(value for value in values if isinstance(value, th.Tensor))
+    return sorted(tensors, key=lambda tensor: not isinstance(tensor, nn.Parameter))
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
