@@ -63,11 +63,19 @@ def write_through_a_list_and_out(x):
     z.sqrt()
 
 
+def batch_norm_writes_its_statistics(x):
+    mean = x.sin()
+    mean.cos()
+    th.native_batch_norm(x.expand(2, 4), None, None, mean, x, True, 0.1, 1e-5)
+    mean.exp()
+
+
 @pytest.mark.parametrize(
     ("program", "expected"),
     [
         (diamond, [set(), set(), {0, 1}]),
         (overwrite_after_reading, [set(), set(), {0, 1}, {0, 1, 2}]),
+        (batch_norm_writes_its_statistics, [set(), {0}, {0, 1}, {0, 1, 2}]),
         (write_through_a_list_and_out, [set(), set(), {0}, {0, 1, 2}, {0, 1, 2, 3}]),
     ],
 )

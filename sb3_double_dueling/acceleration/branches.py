@@ -18,6 +18,10 @@ class _Launch(NamedTuple):
     done: th.cuda.Event
 
 
+def _is_written(slot: th.Argument) -> bool:
+    return slot.is_write or slot.name.startswith("running_")  # BatchNorm's signatures do not admit to it
+
+
 class Branches(TorchDispatchMode):
     """Orders two operations only if one writes memory that the other uses.
 
@@ -56,7 +60,7 @@ class Branches(TorchDispatchMode):
             return func(*args, **kwargs)
         given = dict(zip((slot.name for slot in func._schema.arguments), args, strict=False)) | kwargs
         used = self._memory(given)
-        written = self._memory([given.get(slot.name) for slot in func._schema.arguments if slot.is_write])
+        written = self._memory([given.get(slot.name) for slot in func._schema.arguments if _is_written(slot)])
         before = [self._writer[place] for place in used if place in self._writer]
         before += [reader for place in written for reader in self._readers.pop(place, ())]
 

@@ -25,12 +25,14 @@ CALLS_PER_CAPTURE = 10_000
 
 #: The thread of each ``learn()`` that is under way.
 _LEARNING: list[int] = []
+_CAPTURING = threading.RLock()
 
 
 @contextmanager
 def learning() -> Iterator[None]:
     """Announce a run. Capturing changes state that torch shares between threads, so it needs to be alone."""
-    _LEARNING.append(thread := threading.get_ident())
+    with _CAPTURING:
+        _LEARNING.append(thread := threading.get_ident())
     try:
         yield
     finally:
@@ -96,7 +98,8 @@ class Runner:
             inputs = [tensor.contiguous() for tensor in leaves(*arguments)]
             signature = tuple([(tensor.shape, tensor.dtype) for tensor in inputs])
             if signature not in self._programs:
-                self._programs[signature] = self._try_to_capture(arguments, signature)
+                with _CAPTURING:
+                    self._programs[signature] = self._try_to_capture(arguments, signature)
             program = self._programs[signature]
             if program is not None:
                 return partial(program, inputs + self._state if self._on_cpu else inputs)
