@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN
+from stable_baselines3.common import base_class
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap_vec_normalize
@@ -144,7 +145,8 @@ def test_the_model_is_kept_if_the_last_measurement_fails(capsys, monkeypatch):
 
     monkeypatch.setattr("sb3_double_dueling.gap.callback.measure_prediction_gap", fail)
     assert cli(f"train MaxBiasMDP-v0 {QUICK}") == 2
-    assert "the env broke" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "the env broke" in printed.err and "model.zip" in printed.out
     assert load_model("runs/MaxBiasMDP-v0_1/model.zip").num_timesteps == 200
 
 
@@ -189,6 +191,23 @@ def test_a_signalled_run_resumes_to_the_weights_of_an_unbroken_one(name, code, m
     )
     assert cli(suggested) == 2
     assert "has finished" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["--device cpu", "--set device=cpu"])
+def test_a_resumed_run_keeps_its_device(option, monkeypatch, capsys):
+    monkeypatch.setenv("SIGNAL", "SIGTERM")
+    cli(f"train DrugDosing-v0 {QUICK} {option} --set callback={__name__}.SignalAt150")
+    suggested = capsys.readouterr().out.splitlines()[-1].partition("sb3-double-dueling")[2]
+    asked = []
+    monkeypatch.setattr(base_class, "get_device", lambda name: asked.append(name) or torch.device("cpu"))
+    assert cli(f"{suggested} --no-progress --no-gif") == 0
+    assert asked == ["cpu"]
+
+
+def test_a_normalized_run_gets_its_gif():
+    assert cli(f"train MountainCar-v0 {QUICK} --set normalize=true") == 0
+    with Image.open("runs/MountainCar-v0_1/agent.gif") as gif:
+        assert gif.n_frames > 1
 
 
 def test_a_killed_run_resumes_from_its_periodic_checkpoint(capsys):

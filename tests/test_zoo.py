@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 
 import optuna
@@ -95,6 +96,13 @@ def test_gap_finds_the_set_up_of_a_zoo_run(capsys):
     main(["zoo", "train", "--algo", "dqn", "--env", "MaxBiasMDP-v0", *QUICK, *wrappers])
     assert main(["gap", "logs/dqn/MaxBiasMDP-v0_1/MaxBiasMDP-v0.zip"]) == 0
     assert "MaxBiasMDP-v0 (env_kwargs={'n_actions': 3}, normalize=True)" in capsys.readouterr().out
+
+    best = shutil.copy(
+        "logs/dqn/MaxBiasMDP-v0_1/MaxBiasMDP-v0.zip", "logs/dqn/MaxBiasMDP-v0_1/best_model.zip"
+    )
+    assert main(["gap", best]) == 2  # the folder has only the statistics of the run's end
+    option = re.search(r"add (--vec-normalize \S+)\.$", capsys.readouterr().err)[1]
+    assert main(["gap", best, *option.split()]) == 0
 
 
 def test_a_missing_zoo_names_the_extra(monkeypatch, capsys):

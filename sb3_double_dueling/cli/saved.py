@@ -130,7 +130,7 @@ def _normalized(env: VecEnv, statistics: bytes) -> VecEnv:
             f"{_shapes(env)}. Give those of this model's training."
         )
     normalizer.set_venv(env)
-    normalizer.training = False
+    normalizer.training, normalizer.metadata = False, env.metadata
     return normalizer
 
 
@@ -192,7 +192,9 @@ def _zoo_record(path: Path) -> _Record | None:
     except (yaml.YAMLError, KeyError, TypeError) as error:
         raise ValueError(f"Cannot read rl_zoo3's settings in {folder}: {error!r}") from error
     statistics = folder / STATISTICS
-    return record, statistics.read_bytes() if statistics.is_file() else None
+    # rl_zoo3 overwrites them when a run ends, so they are not those of its best model or its checkpoints.
+    fit = statistics.is_file() and path.name.removesuffix(".zip") == folder.name
+    return record, statistics.read_bytes() if fit else None
 
 
 def _config(args: argparse.Namespace, record: dict[str, Any]) -> Config:
@@ -224,6 +226,8 @@ def _refuse_missing_statistics(path: Path, model: Any, config: Config, has_recor
     """A model that was trained on normalised data gives wrong answers without it, and no error."""
     remedy = "Give them with --vec-normalize FILE, or say --vec-normalize none."
     if config.hyperparams.get("normalize"):
+        if final := next(path.parent.glob(f"*/{STATISTICS}"), None):
+            remedy = f"Those of the run's end may differ. To use them anyway, add --vec-normalize {final}."
         raise ValueError(f"These settings use VecNormalize, but {path} has no statistics with it. {remedy}")
     if model.trained_with_vec_normalize:
         raise ValueError(f"{path} was trained with VecNormalize, but has no statistics with it. {remedy}")

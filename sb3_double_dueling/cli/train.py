@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
         current = _run_to_resume(args)
         checkpoint = current.checkpoint_to_resume()
         with closing(current.config.make_env(current.seed)) as env:
-            model = current.config.model_class.load_checkpoint(checkpoint, env, device=args.device)
+            device = _device(args, current.config)
+            model = current.config.model_class.load_checkpoint(checkpoint, env, device=device)
             print(f"Resuming {current.folder} at step {model.num_timesteps:,}")
             return _train(model, current.config.make_callbacks(), current, args)
 
@@ -72,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     config, seed = _config(args), args.seed or 0
     with closing(config.make_env(seed)) as env:
         # Build the model first: bad settings should leave no folder behind.
-        model = config.make_model(env, seed, **({} if args.device == "auto" else {"device": args.device}))
+        model = config.make_model(env, seed, device=_device(args, config))
         callbacks = config.make_callbacks()
         current = Run.create(args.out, config, seed)
         print(f"Training {type(model).__name__} on {config.env} for {config.n_timesteps:,} steps")
@@ -83,6 +84,10 @@ def run(args: argparse.Namespace) -> int:
 def _config(args: argparse.Namespace) -> "Config":
     config = config_from_arguments(args)
     return config.updated({"n_timesteps": args.steps}) if args.steps else config
+
+
+def _device(args: argparse.Namespace, config: "Config") -> str:
+    return config.hyperparams.get("device", "auto") if args.device == "auto" else args.device
 
 
 def _run_to_resume(args: argparse.Namespace) -> "Run":
@@ -96,13 +101,14 @@ def _run_to_resume(args: argparse.Namespace) -> "Run":
     if asked.to_record() != found.config.to_record() or args.seed not in (None, found.seed):
         raise ValueError(
             f"{found.folder} was started with other settings, which its config.json lists. "
-            f"Go on with those by running: {_resume_command(found)}"
+            f"Go on with those by running: {_resume_command(found, args)}"
         )
     return found
 
 
-def _resume_command(current: "Run") -> str:
-    return shlex.join([PROGRAM, "train", f"--resume={current.folder}"])
+def _resume_command(current: "Run", args: argparse.Namespace) -> str:
+    device = [] if args.device == "auto" else [f"--device={args.device}"]
+    return shlex.join([PROGRAM, "train", f"--resume={current.folder}", *device])
 
 
 def _train(model: Any, callbacks: list, current: "Run", args: argparse.Namespace) -> int:
@@ -127,14 +133,19 @@ def _train(model: Any, callbacks: list, current: "Run", args: argparse.Namespace
 
     first_step, start = model.num_timesteps, time.perf_counter()
     with closing(model.logger), stop.listening():
-        if args.resume:
-            model.resume(**options)
-        else:
-            model.learn(steps, **options)
+        try:
+            if args.resume:
+                model.resume(**options)
+            else:
+                model.learn(steps, **options)
+        except Exception:
+            if saver.agent is not None:
+                print(f"Training finished, and the model is in {saver.agent.path}")
+            raise
         seconds = time.perf_counter() - start
     if (agent := saver.agent) is None:
         print(f"Stopped at step {model.num_timesteps:,} with a checkpoint. To go on, run:")
-        print(f"  {_resume_command(current)}")
+        print(f"  {_resume_command(current, args)}")
         return 128 + (stop.received or 0)
 
     print(f"Trained for {model.num_timesteps - first_step:,} steps in {seconds:.1f} s")
