@@ -52,6 +52,8 @@ class DoubleDuelingBase(Saving):
     mixed_precision: bool
     #: Saved, so that a loaded model can tell that its observations or rewards were scaled.
     trained_with_vec_normalize = False
+    #: Whether the last update's rewards were scaled by VecNormalize. None before the first.
+    learns_scaled_rewards: bool | None = None
     # The stock classes set these.
     exploration_initial_eps: float
     exploration_final_eps: float
@@ -117,6 +119,7 @@ class DoubleDuelingBase(Saving):
             exploration_schedule=None,  # SB3 replaces it
         ):
             super()._setup_model()
+        self.policy.set_training_mode(False)
         self._apply_settings()
 
     def _apply_settings(self) -> None:
@@ -252,6 +255,7 @@ class DoubleDuelingBase(Saving):
                 self._unreported.append(engine.update(batch, self._capture)[0])
 
         self._n_updates += gradient_steps
+        self.learns_scaled_rewards = bool(self._vec_normalize_env and self._vec_normalize_env.norm_reward)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self.device.type == "cpu":  # a GPU's are read later, when it has long finished
             self._report_updates()

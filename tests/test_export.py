@@ -40,6 +40,13 @@ def over_keys(function, batch):
     )
 
 
+def test_a_loaded_noisy_network_exports_without_its_noise(tmp_path):
+    DoubleDuelingDQN("MlpPolicy", "CartPole-v1", noisy=True).save(tmp_path / "model")
+    model, batch = DoubleDuelingDQN.load(tmp_path / "model", device="cpu"), torch.ones(2, 4)
+    values = torch.export.export(model.q_net, (batch,)).module()(batch).detach()
+    np.testing.assert_allclose(values, model.q_values(batch.numpy()), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("model_class", "task", "options"),
     [

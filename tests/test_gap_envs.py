@@ -24,7 +24,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from benchmarks.gap_processes import Leaky, constant, known_model
-from sb3_double_dueling import measure_prediction_gap
+from sb3_double_dueling import DoubleDuelingDQN, measure_prediction_gap
 from sb3_double_dueling.envs import window
 
 FEW = {"n_streams": 2, "n_states": 20}
@@ -182,6 +182,17 @@ def test_vec_normalize_uses_the_frozen_training_statistics(source):
     assert (result.predicted, result.realized, result.reward_scale) == pytest.approx((2.5, 2.5, 0.25))
     assert result.score == 30
     assert (training.training, training.ret_rms.count, training.obs_rms.mean[0]) == (True, 100, 0.5)
+
+
+@pytest.mark.parametrize(("scaled", "reward"), [(True, 0.25), (False, 1.0)])
+def test_a_loaded_model_is_measured_in_the_units_that_it_learnt(scaled, reward, tmp_path):
+    env = normalized(1)
+    env.training, env.norm_reward = False, scaled
+    DoubleDuelingDQN("MlpPolicy", env, gamma=0.9, learning_starts=0).learn(8).save(tmp_path / "model")
+    env.norm_reward = not scaled
+    result = measure_prediction_gap(DoubleDuelingDQN.load(tmp_path / "model"), env, **FEW)
+    assert result.realized == pytest.approx(10 * reward, rel=0.01)
+    assert "norm_reward" not in result.summary() and env.norm_reward is not scaled
 
 
 def test_a_loaded_model_uses_the_statistics_that_it_is_given():

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common import monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from sb3_double_dueling.env_access import call_on_env, overridden
 from sb3_double_dueling.envs import make_env
@@ -124,4 +124,8 @@ def prepared(model: OffPolicyAlgorithm, venv: VecEnv, check_wrappers: bool) -> I
                     f"The evaluation env's {name} is {getattr(view, name)} and the model's is "
                     f"{getattr(model, name)}. Pass the env that the model was trained on, with its wrappers."
                 )
+        # It is usual to switch norm_reward off for evaluation, but Q stays in the units that it learnt.
+        scaled = getattr(model, "learns_scaled_rewards", None)
+        if scaled is not None and (normalizer := unwrap_vec_normalize(view)) is not None:
+            normalizer.norm_reward = scaled  # on rewrap's copy
         yield view

@@ -122,6 +122,6 @@ def _reward_scale(model: DQN | QRDQN, venv: VecEnv) -> tuple[float, list[str]]:
         scale = float(1 / np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))
         return scale, [f"Q and the returns are in VecNormalize's units: rewards times {scale:.3g}."]
     source = model.get_vec_normalize_env()
-    if source is not None and source.training:
+    if getattr(model, "learns_scaled_rewards", None) is not None or (source is not None and source.training):
         return 1.0, []
     return 1.0, ["VecNormalize has norm_reward=False. If training had it on, turn it on here too."]
