@@ -168,7 +168,8 @@ def test_a_limit_is_lifted_after_its_class_was_replaced(monkeypatch):
 
 
 def test_cliff_walking_policy_that_never_ends():
-    model = known_model("CliffWalking-v1", constant(-100, -101, -101, -101))
+    env_id = max(name for name in gym.registry if name.startswith("CliffWalking-"))
+    model = known_model(env_id, constant(-100, -101, -101, -101))
     result = measure_prediction_gap(model, n_streams=2, max_steps=3_000)
     assert result.gap == pytest.approx(0, abs=1e-3)
     assert (result.steps, result.score, result.verdict) == (3_000, -1_500, "can't tell")

@@ -129,7 +129,8 @@ def test_a_stock_file_loads_as_it_was_trained(stock, ours, tmp_path):
         warnings.simplefilter("error")
         model = load_model(tmp_path / "stock", "CartPole-v1").learn(40)
     assert (type(model), model.double, model.dueling, model.replay_buffer.n_steps) == (ours, False, False, 3)
-    with pytest.warns(UserWarning, match="n_steps"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*n_steps")  # SB3's own, about the file that it wrote
         assert_same_weights(
             model, stock.load(tmp_path / "stock", make_vec_env("CartPole-v1")).learn(40), atol=1e-5
         )
