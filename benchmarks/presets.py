@@ -7,18 +7,19 @@ import argparse
 import csv
 import time
 from importlib.resources import files
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch as th
-from scipy.stats import trim_mean
 from stable_baselines3 import DQN
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
 from sb3_double_dueling.experiments.config import Config, load_config
 from sb3_double_dueling.experiments.hyperparams import model_arguments
+from sb3_double_dueling.experiments.statistics import compare, interquartile_mean
 
 ENVS = ("CartPole-v1", "LunarLander-v3", "Acrobot-v1", "MountainCar-v0")
 CONTENDERS = {
@@ -64,15 +65,44 @@ def run(env: str, contender: str, seed: int) -> None:
         )
 
 
-def table() -> str:
+def finished() -> dict[tuple[str, str], pd.DataFrame]:
+    """The runs of each env and contender that has all its seeds."""
+    groups = pd.read_csv(RESULTS).sort_values("seed").groupby(["env", "contender"])
+    return {key: runs for key, runs in groups if len(runs) == len(SEEDS)}
+
+
+def scores_table() -> str:
     lines = ["| Env | Agent | Steps | IQM | Each seed | Seconds |", "|---|---|---|---|---|---|"]
-    groups = dict(iter(pd.read_csv(RESULTS).sort_values("seed").groupby(["env", "contender"])))
+    groups = finished()
+    for env, contender in product(ENVS, CONTENDERS):
+        if (runs := groups.get((env, contender))) is not None:
+            scores = ", ".join(f"{score:.0f}" for score in runs.score)
+            cells = [f"{runs.steps.max():,}", f"{interquartile_mean(runs.score):.1f}", scores]
+            lines.append(
+                f"| {env} | {CONTENDERS[contender]} | {' | '.join(cells)} | {runs.seconds.median():.0f} |"
+            )
+    return "\n".join(lines)
+
+
+def gain(before: pd.DataFrame, after: pd.DataFrame) -> str:
+    samples = {"dqn": before.score.to_numpy(), "both": after.score.to_numpy()}
+    (effect,) = compare([(samples, False)])[0].values()
+    return f"{effect.estimate:+.0f} ({effect.low:+.0f} to {effect.high:+.0f})"
+
+
+def gains_table() -> str:
+    lines = [
+        "| Env | From tuning | From Double and dueling | Both | Share of stock's time |",
+        "|---" * 5 + "|",
+    ]
+    groups = finished()
     for env in ENVS:
-        for contender, name in CONTENDERS.items():
-            if (runs := groups.get((env, contender))) is not None and len(runs) == len(SEEDS):
-                scores = ", ".join(f"{score:.0f}" for score in runs.score)
-                cells = [f"{runs.steps.max():,}", f"{trim_mean(runs.score, 0.25):.0f}", scores]
-                lines.append(f"| {env} | {name} | {' | '.join(cells)} | {runs.seconds.median():.0f} |")
+        if all((env, contender) in groups for contender in CONTENDERS):
+            stock, tuning, preset = (groups[env, contender] for contender in CONTENDERS)
+            gains = [gain(stock, tuning), gain(tuning, preset), gain(stock, preset)]
+            lines.append(
+                f"| {env} | {' | '.join(gains)} | {preset.seconds.median() / stock.seconds.median():.2f} |"
+            )
     return "\n".join(lines)
 
 
@@ -84,16 +114,11 @@ def main() -> None:
     if not RESULTS.exists():
         RESULTS.parent.mkdir(exist_ok=True)
         RESULTS.write_text(",".join(COLUMNS) + "\n")
-    for env in args.envs:
-        for contender in args.contenders:
-            for seed in SEEDS:
-                if (
-                    not (pd.read_csv(RESULTS)[["env", "contender", "seed"]] == [env, contender, seed])
-                    .all(axis=1)
-                    .any()
-                ):
-                    run(env, contender, seed)
-    print(table())
+    done = set(pd.read_csv(RESULTS)[["env", "contender", "seed"]].itertuples(index=False, name=None))
+    for job in product(args.envs, args.contenders, SEEDS):
+        if job not in done:
+            run(*job)
+    print(scores_table(), gains_table(), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -43,41 +43,56 @@ Corridor-v0:
   # From the far end, exploration does not find the goal.
   env_kwargs: {random_start: true}
 
-Acrobot-v1: &control
+LunarLander-v3: &control
   n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_1e-3
+  n_envs: 4
+  normalize: {norm_obs: false}
+  learning_rate: lin_2e-3
+  loss: mse
   batch_size: 128
-  buffer_size: 100000
+  buffer_size: 50000
   learning_starts: 1000
-  n_steps: 3
-  train_freq: 2
+  n_steps: 4
+  train_freq: 1
+  gradient_steps: 2
   target_update_interval: 250
-  exploration_fraction: 0.12
+  exploration_fraction: 0.1
   exploration_final_eps: 0.02
-  policy_kwargs: {net_arch: [128, 128]}
+  policy_kwargs: {net_arch: [256, 256]}
+
+Acrobot-v1:
+  <<: *control
+  learning_rate: lin_1.5e-3
+  loss: huber
+  buffer_size: 20000
+  n_steps: 5
+  target_update_interval: 64
+  exploration_fraction: 0.05
+  exploration_final_eps: 0.0
 
 CartPole-v1:
   <<: *control
   n_timesteps: 50000
-  n_steps: 8
-  exploration_final_eps: 0.04
-
-LunarLander-v3:
-  <<: *control
-  n_envs: 4
-  normalize: true
-  gamma: 0.995
-  learning_rate: lin_2e-3
-  train_freq: 1
-  gradient_steps: 2
+  normalize: {norm_reward: false}
+  batch_size: 64
+  buffer_size: 10000
+  n_steps: 16
+  exploration_fraction: 0.4
+  exploration_final_eps: 0.1
+  policy_kwargs: {net_arch: [64, 64]}
 
 MountainCar-v0:
   <<: *control
   n_timesteps: 120000
   normalize: {norm_reward: false}
-  learning_rate: lin_2e-3
+  learning_rate: lin_3e-3
+  max_grad_norm: 1
   n_steps: 5
+  target_update_interval: 64
+  exploration_final_eps: 0.01
+  # With ReLU, many more seeds never reach the goal.
+  policy_kwargs: "dict(net_arch=[128, 128], activation_fn=nn.SiLU)"
 
 # Untuned.
 atari:
