@@ -65,6 +65,14 @@ class SignalAt150(BaseCallback):
         return True
 
 
+class SetsGammaAtTheEnd(BaseCallback):
+    def _on_step(self):
+        return True
+
+    def _on_training_end(self):
+        self.model.gamma = 0.25
+
+
 class Unseen(gym.Env):
     observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(2)
 
@@ -148,6 +156,11 @@ def test_the_model_is_kept_if_the_last_measurement_fails(capsys, monkeypatch):
     printed = capsys.readouterr()
     assert "the env broke" in printed.err and "model.zip" in printed.out
     assert load_model("runs/MaxBiasMDP-v0_1/model.zip").num_timesteps == 200
+
+
+def test_the_saved_model_has_a_callbacks_last_change():
+    assert cli(f"train MaxBiasMDP-v0 {QUICK} --no-gif --set callback={__name__}.SetsGammaAtTheEnd") == 0
+    assert load_model("runs/MaxBiasMDP-v0_1/model.zip").gamma == 0.25
 
 
 def test_env_arguments_come_back_from_a_run_as_they_were_given(capsys, monkeypatch):

@@ -128,8 +128,10 @@ def _train(model: Any, callbacks: list, current: "Run", args: argparse.Namespace
     )
     save_every = args.checkpoint_every or max(steps // 20, 10_000)
     checkpoints = RollingCheckpointCallback(save_every, current.checkpoints, keep=2)
-    saver = SaveWhenFinished(current, stop)  # first, so that no other callback's failure loses the model
-    options = {"callback": [saver, *callbacks, gap, checkpoints, stop], "progress_bar": not args.no_progress}
+    saver = SaveWhenFinished(current, stop)
+    # It saves before the user's callbacks, which may fail, and after them, as they may change the model.
+    saving = [saver, *callbacks, saver] if callbacks else [saver]
+    options = {"callback": [*saving, gap, checkpoints, stop], "progress_bar": not args.no_progress}
 
     first_step, start = model.num_timesteps, time.perf_counter()
     with closing(model.logger), stop.listening():
