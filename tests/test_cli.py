@@ -146,7 +146,6 @@ def test_an_env_that_cannot_render_still_trains(capsys, monkeypatch):
     assert Path("runs/Unseen-v0_1/model.zip").exists()
 
 
-@pytest.mark.filterwarnings("ignore:The render mode is None")
 def test_the_model_is_kept_if_the_last_measurement_fails(capsys, monkeypatch):
     def fail(*args, **kwargs):
         raise ValueError("the env broke")
@@ -163,6 +162,7 @@ def test_the_saved_model_has_a_callbacks_last_change():
     assert load_model("runs/MaxBiasMDP-v0_1/model.zip").gamma == 0.25
 
 
+@pytest.mark.filterwarnings("ignore:The render mode is None")
 def test_env_arguments_come_back_from_a_run_as_they_were_given(capsys, monkeypatch):
     monkeypatch.setitem(gym.registry, "Blank-v0", gym.envs.registration.EnvSpec("Blank-v0", Blank))
     options = (

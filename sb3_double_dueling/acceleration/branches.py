@@ -27,7 +27,7 @@ class Branches(TorchDispatchMode):
 
     It trusts each operation's signature to say what it writes, so it is for known layers alone.
 
-    :param streams: The current stream, and others that have caught up with it. All join it at the end.
+    :param streams: The current stream, and others, which fork from it and join it at the end.
     """
 
     def __init__(self, streams: Sequence[th.cuda.Stream]) -> None:

@@ -16,9 +16,9 @@ from sb3_double_dueling.batch import Batch, Observations, for_each
 from sb3_double_dueling.learner import Learner
 from sb3_double_dueling.modes import Modes
 
-# In units of the time that capturing saves on one update. Compiling takes about 27 s and saves a small
-# net about 1.1 ms an update and a sixth of that a step. Recording a CUDA graph takes up to half
-# a second, and saves about 3 ms an update.
+# In units of the time that capturing saves on one update. Compiling takes about 30 s and saves a small
+# net about 1.1 ms an update and a sixth of that a step. Recording a CUDA graph takes up to half a
+# second, and saves about 3 ms an update.
 BREAK_EVEN = {"cpu": 24_000, "cuda": 200}
 STEPS_PER_UPDATE_SAVED = 6
 

@@ -226,7 +226,7 @@ def _refuse_missing_statistics(path: Path, model: Any, config: Config, has_recor
     """A model that was trained on normalised data gives wrong answers without it, and no error."""
     remedy = "Give them with --vec-normalize FILE, or say --vec-normalize none."
     if config.hyperparams.get("normalize"):
-        if final := next(path.parent.glob(f"*/{STATISTICS}"), None):
+        if has_record and (final := next(path.parent.glob(f"*/{STATISTICS}"), None)):
             remedy = f"Those of the run's end may differ. To use them anyway, add --vec-normalize {final}."
         raise ValueError(f"These settings use VecNormalize, but {path} has no statistics with it. {remedy}")
     if model.trained_with_vec_normalize:
