@@ -4,12 +4,15 @@ import json
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_double_dueling import load_model
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.experiments.results import Results
+from sb3_double_dueling.policies import MlpPolicy
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -51,3 +54,38 @@ def test_unfinished_run(folder, tmp_path):
     run = shutil.copytree(folder, tmp_path / "run")
     assert main(["train", "--resume", str(run), "--no-gif", "--no-progress"]) == 0
     assert load_model(run / "model.zip").num_timesteps == 40
+
+
+MODELS = json.loads((FIXTURES / "models_1" / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_kind_of_network_predicts_as_it_did_and_trains_on(name):
+    env = make_vec_env(lambda: gym.make(**MODELS[name]["env"]), seed=0)
+    if name == "vec_normalize":
+        env = VecNormalize.load(FIXTURES / "models_1" / "statistics.pkl", env)
+        env.training = False
+    model = load_model(FIXTURES / "models_1" / name, env)
+    obs = env.reset()[0]
+    assert model.q_values(obs) == pytest.approx(MODELS[name]["q_values"], abs=1e-5)
+    assert model.learn(20).q_values(obs) != pytest.approx(MODELS[name]["q_values"], abs=1e-5)
+
+
+def test_policy_saved_alone():
+    policy = MlpPolicy.load(FIXTURES / "models_1" / "noisy_policy.pt", device="cpu").eval()
+    obs = policy.obs_to_tensor(gym.make("CartPole-v1").reset(seed=0)[0])[0]
+    assert policy.q_net(obs)[0].tolist() == pytest.approx(MODELS["noisy"]["q_values"], abs=1e-5)
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_run_under_vec_normalize(finished, tmp_path):
+    run = shutil.copytree(FIXTURES / "normalized_run_1", tmp_path / "run")
+    if not finished:
+        (run / "model.zip").unlink()
+        (run / "vecnormalize.pkl").unlink()
+        assert main(["train", "--resume", str(run), "--no-gif", "--no-progress"]) == 0
+    env = VecNormalize.load(run / "vecnormalize.pkl", VecFrameStack(make_vec_env("CartPole-v1", seed=0), 2))
+    env.training = False
+    expected = json.loads((run / "expected.json").read_text())["q_values"]
+    assert load_model(run / "model.zip").q_values(env.reset())[0] == pytest.approx(expected, abs=1e-4)
+    assert main(["gap", str(run), "--n-states", "5"]) == 0
