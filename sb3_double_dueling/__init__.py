@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sb3_double_dueling import envs  # registers the env ids
 
 if TYPE_CHECKING:
+    from sb3_double_dueling.agent import Agent
     from sb3_double_dueling.checkpoint import RollingCheckpointCallback
     from sb3_double_dueling.dqn import DoubleDuelingDQN
     from sb3_double_dueling.experiments import ablate
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that env workers and `--help` do not wait for torch.
 _HOMES = {
+    "Agent": "agent",
     "DoubleDuelingDQN": "dqn",
     "DoubleDuelingQRDQN": "qrdqn",
     "ExponentialSchedule": "schedules",
@@ -31,6 +33,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Agent",
     "DoubleDuelingDQN",
     "DoubleDuelingQRDQN",
     "ExponentialSchedule",

@@ -15,7 +15,7 @@ from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 from sb3_double_dueling import td
 from sb3_double_dueling.acceleration import Engine
-from sb3_double_dueling.batch import leaves
+from sb3_double_dueling.common.trees import leaves
 from sb3_double_dueling.masks import as_masks, current_masks
 from sb3_double_dueling.networks import ValueNetwork
 

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import cloudpickle
 
-from sb3_double_dueling.files import check_format_version
+from sb3_double_dueling.common.files import check_format_version
 
 FORMAT_VERSION = 1
 _HEADER = "sb3_double_dueling.json"

@@ -16,7 +16,6 @@ from stable_baselines3.common.utils import polyak_update
 from sb3_double_dueling import td
 from sb3_double_dueling.acceleration import Engine, pays_to_capture
 from sb3_double_dueling.collecting import Rollout
-from sb3_double_dueling.env_access import overridden
 from sb3_double_dueling.heads import DuelingHead, NoisyLinear
 from sb3_double_dueling.learner import METRICS
 from sb3_double_dueling.networks import starts_at_zero
@@ -24,6 +23,7 @@ from sb3_double_dueling.options import RULES, check_settings, env_from_id
 from sb3_double_dueling.policies import COUNTERPARTS, ValuePolicy
 from sb3_double_dueling.replay import TransitionBuffer, batches, samples_natively, upgrade
 from sb3_double_dueling.saving import Saving
+from sb3_double_dueling.sb3.patches import overridden
 from sb3_double_dueling.schedules import DefaultExploration, ExponentialSchedule
 from sb3_double_dueling.stepping import NonFiniteError
 

@@ -1,6 +1,6 @@
 """What one update reads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -37,21 +37,3 @@ class Batch(NamedTuple):
             return repeat(None) if field is None else field.split(size)
 
         return map(Batch, *map(pieces, self))
-
-
-def for_each(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply ``function`` to an array or tensor, or to each in a dict of them. None stays None."""
-    if isinstance(value, dict):
-        return {key: function(part) for key, part in value.items()}
-    return None if value is None else function(value)
-
-
-def leaves(*parts: Observations | None) -> list[th.Tensor]:
-    """The tensors in ``parts``, in order."""
-    tensors: list[th.Tensor] = []
-    for part in parts:
-        if isinstance(part, dict):
-            tensors += part.values()
-        elif part is not None:
-            tensors.append(part)
-    return tensors

@@ -17,9 +17,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_double_dueling import env_state
 from sb3_double_dueling.acceleration import learning
 from sb3_double_dueling.acting import Acting
-from sb3_double_dueling.env_access import overridden
 from sb3_double_dueling.masks import check_has_masks, reporting_next_masks, take_next_masks
 from sb3_double_dueling.replay import end_episodes
+from sb3_double_dueling.sb3.patches import overridden
 from sb3_double_dueling.stepping import Stepper, check_finite, with_final_observations
 
 SelfModel = TypeVar("SelfModel", bound="Collecting")

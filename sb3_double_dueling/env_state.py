@@ -12,7 +12,8 @@ from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, unwrap_vec_normalize
 
-from sb3_double_dueling.env_access import Hook, call_on_env, is_time_limit, layers
+from sb3_double_dueling.common.wrappers import is_time_limit, layers
+from sb3_double_dueling.sb3.patches import Hook, call_on_env
 
 # Gymnasium's and SB3's own bookkeeping, which belongs to the env that is there and not to the run.
 _SET_UP = frozenset({"spec", "_cached_spec", "_saved_kwargs", "metadata", "render_mode", "class_attributes"})

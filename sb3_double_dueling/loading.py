@@ -4,8 +4,8 @@ import torch as th
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_double_dueling.archive import Contents, reading
+from sb3_double_dueling.common.files import PathOrFile, open_to_load
 from sb3_double_dueling.dqn import DoubleDuelingDQN
-from sb3_double_dueling.files import PathOrFile, open_to_load
 from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
 
 

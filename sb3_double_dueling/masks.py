@@ -1,5 +1,3 @@
-"""Action masks, by sb3-contrib's convention: the env has an ``action_masks()`` method."""
-
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -7,26 +5,10 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling.env_access import Hook, call_on_env
+from sb3_double_dueling.sb3.patches import Hook, call_on_env
+from sb3_double_dueling.training.masks import as_masks
 
 _INFO_KEY = "next_action_masks"
-
-
-def as_masks(masks: Any, n_states: int, n_actions: int) -> np.ndarray:
-    """``masks`` as a boolean (states, actions) array in which every state has a legal action."""
-    array = np.array(masks, dtype=bool)
-    if array.size not in (n_actions, n_states * n_actions) or array.shape[-1:] != (n_actions,):
-        raise ValueError(
-            f"Action masks of shape {array.shape} do not fit {n_states} state(s) with {n_actions} actions. "
-            "Give one True or False per action."
-        )
-    array = array.reshape(-1, n_actions)
-    if not array.any(axis=1).all():
-        raise ValueError(
-            f"No action is legal in env {array.any(axis=1).argmin()}, though its episode goes on. "
-            "End the episode in such a state, or allow a pass action."
-        )
-    return array if len(array) == n_states else array.repeat(n_states, axis=0)
 
 
 def check_has_masks(env: VecEnv) -> None:

@@ -14,8 +14,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.dqn import policies as dqn_policies
 from torch import nn
 
+from sb3_double_dueling.common.files import atomic_write
 from sb3_double_dueling.extractors import SmallCNN
-from sb3_double_dueling.files import atomic_write
 from sb3_double_dueling.heads import DuelingHead, add_noise
 
 #: The share of the plain net's parameters that the default dueling net may lack.

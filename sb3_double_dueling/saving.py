@@ -19,11 +19,11 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_double_dueling import env_state
 from sb3_double_dueling.archive import Contents, add_entries, reading
 from sb3_double_dueling.collecting import Collecting, Rollout, Step
-from sb3_double_dueling.files import PathOrFile, open_to_load, open_to_save
+from sb3_double_dueling.common.files import PathOrFile, open_to_load, open_to_save
+from sb3_double_dueling.common.rng import get_rng_state, set_rng_state
+from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.options import env_from_id
 from sb3_double_dueling.replay import STOCK_BUFFERS, TransitionBuffer, end_episodes, upgrade
-from sb3_double_dueling.rng import get_rng_state, set_rng_state
-from sb3_double_dueling.suggestions import check_names
 
 SelfModel = TypeVar("SelfModel", bound="Saving")
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_normalize
 
-from sb3_double_dueling.batch import for_each
-from sb3_double_dueling.env_access import Hook, call_on_env, layers
+from sb3_double_dueling.common.trees import for_each
+from sb3_double_dueling.common.wrappers import layers
+from sb3_double_dueling.sb3.patches import Hook, call_on_env
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 _IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})

@@ -8,12 +8,12 @@ from rl_zoo3 import ALGOS
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
+from sb3_double_dueling.common.suggestions import did_you_mean
 from sb3_double_dueling.dqn import DoubleDuelingDQN
 from sb3_double_dueling.envs import register_third_party
 from sb3_double_dueling.experiments.parsing import read_file
 from sb3_double_dueling.experiments.sources import shipped_presets
 from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
-from sb3_double_dueling.suggestions import did_you_mean
 
 # Each of our classes, and the stock algorithm whose search space it shares.
 _ALGOS = {"dddqn": (DoubleDuelingDQN, "dqn"), "ddqrdqn": (DoubleDuelingQRDQN, "qrdqn")}

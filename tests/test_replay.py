@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
-from sb3_double_dueling.batch import for_each, leaves
+from sb3_double_dueling.common.trees import for_each, leaves
 from sb3_double_dueling.replay import TransitionBuffer, upgrade
 from sb3_double_dueling.replay.priorities import PrioritizedSampler, SumTree
 from tests.helpers import image

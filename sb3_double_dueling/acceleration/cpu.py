@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
 from sb3_double_dueling.acceleration.lowerings import DECOMPOSITIONS, Respelling
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.common.files import atomic_write
 
 Program = Callable[[list[th.Tensor]], list[th.Tensor]]
 

@@ -12,7 +12,8 @@ from sb3_double_dueling import td
 from sb3_double_dueling.acceleration.runner import Allowance, Runner
 from sb3_double_dueling.acceleration.watch import Watch, tensors_of
 from sb3_double_dueling.adam import is_plain_adam
-from sb3_double_dueling.batch import Batch, Observations, for_each
+from sb3_double_dueling.batch import Batch, Observations
+from sb3_double_dueling.common.trees import for_each
 from sb3_double_dueling.learner import Learner
 from sb3_double_dueling.modes import Modes
 

@@ -13,8 +13,8 @@ import torch as th
 from sb3_double_dueling.acceleration.cpu import Program, compile_function
 from sb3_double_dueling.acceleration.cuda import CudaGraph, Upload
 from sb3_double_dueling.acceleration.watch import Watch
-from sb3_double_dueling.batch import for_each, leaves
-from sb3_double_dueling.rng import get_rng_state, set_rng_state
+from sb3_double_dueling.common.rng import get_rng_state, set_rng_state
+from sb3_double_dueling.common.trees import for_each, leaves
 
 #: Compiled code by what it computes, so that a later model in this process skips the trace.
 _PROGRAMS: dict[Hashable, Program] = {}

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_double_dueling.common.files import atomic_write
 from sb3_double_dueling.envs.base import BLUE, GREEN, ORANGE, WHITE
-from sb3_double_dueling.files import atomic_write
 from sb3_double_dueling.masks import current_masks
 
 PAPER, DIM, HIGHLIGHT = (40, 43, 54), (150, 155, 170), (62, 68, 88)

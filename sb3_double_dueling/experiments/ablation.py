@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 from tqdm.auto import tqdm
 
+from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.experiments.config import Config, load_config
 from sb3_double_dueling.experiments.describe import describe
 from sb3_double_dueling.experiments.events import write_events
@@ -22,7 +23,6 @@ from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.experiments.run import Run
 from sb3_double_dueling.experiments.runner import run_locally, run_on_dask
 from sb3_double_dueling.gap.measure import complete_settings
-from sb3_double_dueling.suggestions import check_names
 
 MAX_RUNS = 100_000
 # The variants decide the first two, and the rest change no result.

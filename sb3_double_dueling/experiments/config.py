@@ -17,6 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
+from sb3_double_dueling.common.suggestions import check_names, did_you_mean
 from sb3_double_dueling.experiments.describe import describe
 from sb3_double_dueling.experiments.hyperparams import (
     ALGOS,
@@ -30,7 +31,6 @@ from sb3_double_dueling.experiments.names import find_env_spec, import_module, i
 from sb3_double_dueling.experiments.parsing import evaluate, unquoted
 from sb3_double_dueling.experiments.sources import find_entry
 from sb3_double_dueling.masks import check_has_masks
-from sb3_double_dueling.suggestions import check_names, did_you_mean
 
 DEFAULT_TIMESTEPS = 100_000
 # How constructors, other than by a ValueError, refuse an argument.

@@ -7,7 +7,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.common.files import atomic_write
 
 # The same tags as PredictionGapCallback's.
 _TAGS = {

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sb3_double_dueling.files import atomic_write, check_format_version
+from sb3_double_dueling.common.files import atomic_write, check_format_version
 
 FORMAT_VERSION = 1
 # Each variant's `double` and `dueling`, and its name in prose.

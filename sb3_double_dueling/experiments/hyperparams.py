@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
+from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.experiments.names import import_object, parameters
 from sb3_double_dueling.experiments.parsing import evaluate
 from sb3_double_dueling.schedules import ExponentialSchedule
-from sb3_double_dueling.suggestions import check_names
 
 ALGOS = {
     "dddqn": "sb3_double_dueling.dqn.DoubleDuelingDQN",

@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from sb3_double_dueling.common.suggestions import did_you_mean
 from sb3_double_dueling.envs import register_third_party
-from sb3_double_dueling.suggestions import did_you_mean
 
 # The short names that rl_zoo3's files use, and ours.
 _SHORT_NAMES = {

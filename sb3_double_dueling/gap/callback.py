@@ -8,12 +8,12 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_double_dueling.files import atomic_write
+from sb3_double_dueling.common.files import atomic_write
+from sb3_double_dueling.common.rng import private_rngs
 from sb3_double_dueling.gap.environment import EnvSource, is_training_env, opened, prepared
 from sb3_double_dueling.gap.measure import check_model, complete_settings, measure_prediction_gap
 from sb3_double_dueling.gap.output import tagged, write_charts, write_result
 from sb3_double_dueling.gap.result import GapResult
-from sb3_double_dueling.rng import private_rngs
 
 
 class PredictionGapCallback(BaseCallback):

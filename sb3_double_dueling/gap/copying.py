@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.monitor import ResultsWriter
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_double_dueling.env_access import call_on_env
+from sb3_double_dueling.sb3.patches import call_on_env
 
 WHAT_TO_PASS = "Pass an evaluation env, or a function that builds one, with the training env's wrappers."
 RENDERERS = (wrappers.HumanRendering, wrappers.RecordVideo, wrappers.RenderCollection)

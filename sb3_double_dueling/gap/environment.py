@@ -9,12 +9,12 @@ from stable_baselines3.common import monitor
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from sb3_double_dueling.env_access import call_on_env, overridden
 from sb3_double_dueling.envs import make_env
 from sb3_double_dueling.gap.copying import WHAT_TO_PASS, copy_envs
 from sb3_double_dueling.gap.probe import probed, running_statistics
 from sb3_double_dueling.gap.units import check_same_wrappers, choose_vec_wrappers, rewrap
 from sb3_double_dueling.masks import check_has_masks
+from sb3_double_dueling.sb3.patches import call_on_env, overridden
 
 EnvSource = str | gym.Env | VecEnv | Callable[[], gym.Env | VecEnv] | None
 

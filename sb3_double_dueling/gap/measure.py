@@ -10,12 +10,12 @@ from sb3_contrib import QRDQN
 from stable_baselines3 import DQN
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_double_dueling.common.rng import private_rngs
+from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.gap.environment import EnvSource, opened, prepared
 from sb3_double_dueling.gap.estimator import estimate
 from sb3_double_dueling.gap.result import GapResult
 from sb3_double_dueling.gap.streams import Stream, evaluating, horizon_for, play
-from sb3_double_dueling.rng import private_rngs
-from sb3_double_dueling.suggestions import check_names
 
 MAX_STREAMS = 10_000
 

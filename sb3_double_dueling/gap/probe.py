@@ -16,8 +16,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_double_dueling.env_access import call_on_env, is_time_limit, layers, overridden
-from sb3_double_dueling.rng import seed_global_rngs
+from sb3_double_dueling.common.rng import seed_global_rngs
+from sb3_double_dueling.common.wrappers import is_time_limit, layers
+from sb3_double_dueling.sb3.patches import call_on_env, overridden
 
 REPORT = "prediction_gap"  # the key of a Report in each step's info
 _PROBE = "_prediction_gap_probe"

@@ -10,8 +10,9 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
-from sb3_double_dueling.env_access import call_on_env, is_time_limit, layers
+from sb3_double_dueling.common.wrappers import is_time_limit, layers
 from sb3_double_dueling.gap.copying import RENDERERS, WHAT_TO_PASS
+from sb3_double_dueling.sb3.patches import call_on_env
 
 _NEUTRAL = (
     Monitor,

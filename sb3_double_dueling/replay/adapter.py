@@ -10,7 +10,8 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_double_dueling.batch import Batch, for_each
+from sb3_double_dueling.batch import Batch
+from sb3_double_dueling.common.trees import for_each
 from sb3_double_dueling.replay.buffer import TransitionBuffer
 
 #: SB3's own buffers, all of whose work ours does.

@@ -11,8 +11,9 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_double_dueling.batch import Batch, for_each
-from sb3_double_dueling.files import check_format_version
+from sb3_double_dueling.batch import Batch
+from sb3_double_dueling.common.files import check_format_version
+from sb3_double_dueling.common.trees import for_each
 from sb3_double_dueling.replay.priorities import PrioritizedSampler
 from sb3_double_dueling.replay.stores import FrameStore, make_store
 

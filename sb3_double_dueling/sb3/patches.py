@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 import cloudpickle
 import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from sb3_double_dueling.common.wrappers import layers
 
 _OUTCOME = "_sb3_double_dueling_outcome"
 
@@ -43,20 +45,6 @@ class Hook:
             delattr(env, cls.method)
 
 
-def layers(env: Any) -> list[Any]:
-    """An env or a VecEnv and all that it wraps, outermost first."""
-    if isinstance(env, gym.Wrapper):
-        return [env, *layers(env.env)]
-    return [env, *layers(env.venv)] if isinstance(env, VecEnvWrapper) else [env]
-
-
-def is_time_limit(layer: Any) -> bool:
-    """By name, because importing rl_zoo3 replaces Gymnasium's class with a subclass."""
-    return any(
-        cls.__name__ == "TimeLimit" and cls.__module__.startswith("gymnasium") for cls in type(layer).__mro__
-    )
-
-
 def call_on_env(venv: VecEnv, index: int, function: Callable[[gym.Env], Any]) -> Any:
     """
     Call a function on one env of a VecEnv, in the process where that env lives.
@@ -64,7 +52,7 @@ def call_on_env(venv: VecEnv, index: int, function: Callable[[gym.Env], Any]) ->
     :return: Its result; None where there is no way in (a third-party VecEnv, or an env
         with no wrapper at all in a subprocess)
     """
-    venv = venv.unwrapped
+    venv = layers(venv)[-1]
     if isinstance(venv, DummyVecEnv):
         return function(venv.envs[index])
     visitor: Any = _Visitor(function)

@@ -1,0 +1,39 @@
+"""Observations are an array or a tensor, or a dict of them. These helpers treat all alike."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch as th
+
+T = TypeVar("T")
+Arrays = np.ndarray | dict[str, np.ndarray]
+Tensors = th.Tensor | dict[str, th.Tensor]
+
+
+def for_each(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply ``function`` to an array or tensor, or to each in a dict of them. None stays None."""
+    if isinstance(value, dict):
+        return {key: function(part) for key, part in value.items()}
+    return None if value is None else function(value)
+
+
+def leaves(*parts: T | dict[str, T] | None) -> list[T]:
+    """The arrays or tensors in ``parts``, in order."""
+    found: list[T] = []
+    for part in parts:
+        if isinstance(part, dict):
+            found += part.values()
+        elif part is not None:
+            found.append(part)
+    return found
+
+
+def by_key(value: Any) -> dict[str, Any]:
+    """The parts of an observation or of its space. Anything but a dict is one part, with the key ""."""
+    return dict(value.items()) if hasattr(value, "items") else {"": value}
+
+
+def from_keys(parts: dict[str, Any]) -> Any:
+    """The inverse of :func:`by_key`."""
+    return parts.get("", parts)

@@ -1,0 +1,85 @@
+"""Action masks: from an env's ``action_masks()`` as in sb3-contrib, or from ``info["action_mask"]``."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_double_dueling.common.wrappers import layers
+
+INFO_KEY = "action_mask"
+
+
+def as_flags(masks: Any, n_actions: int) -> np.ndarray:
+    """``masks`` as booleans, with the actions on the last axis."""
+    array = np.asarray(masks)
+    if array.shape[-1:] != (n_actions,):
+        raise ValueError(
+            f"An action mask of shape {array.shape} does not fit {n_actions} actions. "
+            "Give one True or False per action."
+        )
+    flags = array.astype(bool)
+    if array.dtype != bool and not (flags == array).all():
+        raise ValueError(
+            f"An action mask holds {array[flags != array].tolist()[0]!r}. Give True or 1 for each legal "
+            "action, and False or 0 for the others: not values to add to Q, and not a list of actions."
+        )
+    return flags
+
+
+def as_masks(masks: Any, n_states: int, n_actions: int, required: bool = False) -> np.ndarray | None:
+    """``masks`` as a boolean (states, actions) array in which every state has a legal action.
+
+    :param required: Whether None is an error, as it is for a model that was trained with masks.
+    """
+    if masks is None:
+        if required:
+            raise ValueError(
+                "This model was trained with action masks and got none, so it could choose an illegal "
+                "action. Pass the mask. To evaluate it, use sb3_contrib.common.maskable's evaluate_policy "
+                "and MaskableEvalCallback."
+            )
+        return None
+    array = as_flags(masks, n_actions).reshape(-1, n_actions)
+    if len(array) not in (1, n_states):
+        raise ValueError(f"There are {len(array)} action masks for {n_states} state(s). Give one for each.")
+    if not all(map(any, array.tolist())):
+        raise ValueError(
+            f"No action is legal in env {array.any(axis=1).argmin()}, though its episode goes on. "
+            "End the episode in such a state, or allow a pass action."
+        )
+    return array if len(array) == n_states else array.repeat(n_states, axis=0)
+
+
+class MaskReader:
+    """Reads the legal actions of a VecEnv's envs. Tell it of each reset and each step."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self.env, self._base = env, layers(env)[-1]
+        self.n_actions = int(env.action_space.n)  # type: ignore[attr-defined]
+        #: Asking an env for a method that it lacks would kill a worker process.
+        self.has_method = env.has_attr("action_masks")
+        #: The masks in the newest infos.
+        self.reported: list[Any] = [None] * env.num_envs
+
+    def note_reset(self) -> None:
+        self.note_step(np.ones(self.env.num_envs, bool), [{}] * self.env.num_envs)
+
+    def note_step(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        if not self.has_method:
+            # After an automatic reset, the step's info describes the episode that ended.
+            firsts = vars(self._base).get("reset_infos") or [{}] * len(infos)
+            self.reported = [
+                (first if done else info).get(INFO_KEY)
+                for first, done, info in zip(firsts, dones, infos, strict=True)
+            ]
+
+    def read(self) -> np.ndarray:
+        """The legal actions now, as a boolean (envs, actions) array."""
+        masks = self.env.env_method("action_masks") if self.has_method else self.reported
+        if any(mask is None for mask in masks):
+            raise ValueError(
+                f'Action masking needs an env with an action_masks() method, or with info["{INFO_KEY}"] '
+                "after each reset and step. Add one, or use sb3_contrib.common.wrappers.ActionMasker."
+            )
+        return as_masks(masks, self.env.num_envs, self.n_actions)  # type: ignore[return-value]
