@@ -17,8 +17,8 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
-from sb3_double_dueling.experiments.config import Config, load_config
-from sb3_double_dueling.experiments.hyperparams import model_arguments
+from sb3_double_dueling.config import Config, load_config
+from sb3_double_dueling.config.hyperparams import model_arguments
 from sb3_double_dueling.experiments.statistics import compare, interquartile_mean
 
 ENVS = ("CartPole-v1", "LunarLander-v3", "Acrobot-v1", "MountainCar-v0")

@@ -9,10 +9,10 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
 from sb3_double_dueling.common.suggestions import did_you_mean
+from sb3_double_dueling.config.parsing import read_file
+from sb3_double_dueling.config.sources import shipped_presets
 from sb3_double_dueling.dqn import DoubleDuelingDQN
 from sb3_double_dueling.envs import register_third_party
-from sb3_double_dueling.experiments.parsing import read_file
-from sb3_double_dueling.experiments.sources import shipped_presets
 from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
 
 # Each of our classes, and the stock algorithm whose search space it shares.

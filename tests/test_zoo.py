@@ -10,8 +10,8 @@ from rl_zoo3.train import train
 
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, zoo
 from sb3_double_dueling.cli import main
-from sb3_double_dueling.experiments.config import load_config
-from sb3_double_dueling.experiments.sources import PRESETS
+from sb3_double_dueling.config import load_config
+from sb3_double_dueling.config.sources import PRESETS
 
 QUICK = [
     "-n",

@@ -8,7 +8,7 @@ from benchmarks.studies.export import export
 from benchmarks.studies.page import RESULTS, ROOT, write_page
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.experiments import ablate
-from sb3_double_dueling.experiments.verdict import summary
+from sb3_double_dueling.experiments.report.verdict import summary
 
 
 def main() -> int:

@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.studies.definitions import Study
-from sb3_double_dueling.experiments.figures import over_seeds
-from sb3_double_dueling.experiments.report import versions
+from sb3_double_dueling.experiments.report.figures import over_seeds
+from sb3_double_dueling.experiments.report.page import versions
 from sb3_double_dueling.experiments.results import KEYS, Results
 
 

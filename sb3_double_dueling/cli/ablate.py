@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from sb3_double_dueling.config.parsing import read_values
     from sb3_double_dueling.experiments import ablate
-    from sb3_double_dueling.experiments.parsing import read_values
 
     sweep = [split_assignment("--sweep", text) for text in args.sweep]
     if len(sweep) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sb3_double_dueling.experiments.config import Config
+    from sb3_double_dueling.config import Config
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +39,8 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 def config_from_arguments(args: argparse.Namespace) -> "Config":
     """The config for ``args.env`` and the options of :func:`add_config_arguments`."""
-    from sb3_double_dueling.experiments.config import load_config
-    from sb3_double_dueling.experiments.parsing import read_value
+    from sb3_double_dueling.config import load_config
+    from sb3_double_dueling.config.parsing import read_value
 
     return load_config(
         args.env,
@@ -61,6 +61,6 @@ def split_assignment(flag: str, text: str) -> tuple[str, str]:
 
 
 def _assignments(flag: str, texts: Iterable[str]) -> dict[str, Any]:
-    from sb3_double_dueling.experiments.parsing import read_value
+    from sb3_double_dueling.config.parsing import read_value
 
     return {key: read_value(value) for key, value in (split_assignment(flag, text) for text in texts)}

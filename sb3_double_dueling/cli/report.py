@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_double_dueling.experiments.report import write_report
+    from sb3_double_dueling.experiments.report.page import write_report
     from sb3_double_dueling.experiments.results import Results
 
     results = Results(args.folder)
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def print_results(results: "Results") -> None:
-    from sb3_double_dueling.experiments.verdict import summary
+    from sb3_double_dueling.experiments.report.verdict import summary
 
     print(summary(results))
     print(f"\nReport: {results.path / 'report.html'}")

@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_double_dueling.checkpoint import latest_checkpoint
 from sb3_double_dueling.cli.arguments import folder_name
 from sb3_double_dueling.common.files import atomic_write, check_format_version
-from sb3_double_dueling.experiments.config import Config
+from sb3_double_dueling.config import Config
 
 FORMAT_VERSION = 1
 MODEL = "model.zip"

@@ -18,8 +18,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_double_dueling.cli.options import config_from_arguments
 from sb3_double_dueling.cli.runs import CHECKPOINTS, CONFIG, MODEL, Run, StopOnSignal
 from sb3_double_dueling.common.files import atomic_write, open_to_load
-from sb3_double_dueling.experiments.config import Config
-from sb3_double_dueling.experiments.hyperparams import as_list
+from sb3_double_dueling.config import Config
+from sb3_double_dueling.config.hyperparams import as_list
 from sb3_double_dueling.loading import load_model
 
 STATISTICS = "vecnormalize.pkl"

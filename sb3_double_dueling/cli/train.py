@@ -21,7 +21,7 @@ from sb3_double_dueling.cli.options import add_config_arguments, config_from_arg
 if TYPE_CHECKING:
     from sb3_double_dueling.cli.runs import Run
     from sb3_double_dueling.cli.saved import SavedAgent
-    from sb3_double_dueling.experiments.config import Config
+    from sb3_double_dueling.config import Config
 
 GIF_FRAMES = 500
 

@@ -1,4 +1,4 @@
-"""Presets, ablation studies and their reports."""
+"""Studies: many runs over seeds, and their reports."""
 
 from typing import TYPE_CHECKING, Any
 

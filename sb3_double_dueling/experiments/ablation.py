@@ -12,13 +12,13 @@ import gymnasium as gym
 from tqdm.auto import tqdm
 
 from sb3_double_dueling.common.suggestions import check_names
-from sb3_double_dueling.experiments.config import Config, load_config
-from sb3_double_dueling.experiments.describe import describe
-from sb3_double_dueling.experiments.events import write_events
+from sb3_double_dueling.config import Config, load_config
+from sb3_double_dueling.config.describe import describe
+from sb3_double_dueling.config.hyperparams import as_list, count
 from sb3_double_dueling.experiments.folder import VARIANTS, StudyFolder
-from sb3_double_dueling.experiments.hyperparams import as_list, count
 from sb3_double_dueling.experiments.metrics import Metrics
-from sb3_double_dueling.experiments.report import write_report
+from sb3_double_dueling.experiments.report.events import write_events
+from sb3_double_dueling.experiments.report.page import write_report
 from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.experiments.run import Run
 from sb3_double_dueling.experiments.runner import run_locally, run_on_dask

@@ -18,7 +18,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 import sb3_double_dueling
-from sb3_double_dueling.experiments.config import Config
+from sb3_double_dueling.config import Config
 from sb3_double_dueling.experiments.folder import VARIANTS, run_name
 from sb3_double_dueling.experiments.metrics import Metrics
 from sb3_double_dueling.gap import GapResult, measure_prediction_gap

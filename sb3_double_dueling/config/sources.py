@@ -11,8 +11,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from sb3_double_dueling import presets
 from sb3_double_dueling.common.suggestions import did_you_mean
-from sb3_double_dueling.experiments.hyperparams import ALGOS, RUN_KEYS
-from sb3_double_dueling.experiments.parsing import read_file
+from sb3_double_dueling.config.hyperparams import ALGOS, RUN_KEYS
+from sb3_double_dueling.config.parsing import read_file
 
 PRESETS = Path(presets.__file__).parent
 _SB3_DEFAULTS = "SB3's defaults"

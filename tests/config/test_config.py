@@ -10,10 +10,10 @@ import yaml
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_double_dueling.cli.options import add_config_arguments, config_from_arguments
-from sb3_double_dueling.experiments.config import Config, load_config
-from sb3_double_dueling.experiments.describe import describe
-from sb3_double_dueling.experiments.hyperparams import model_arguments
-from sb3_double_dueling.experiments.parsing import evaluate
+from sb3_double_dueling.config import Config, load_config
+from sb3_double_dueling.config.describe import describe
+from sb3_double_dueling.config.hyperparams import model_arguments
+from sb3_double_dueling.config.parsing import evaluate
 
 FILE = """\
 CartPole-v1: &base

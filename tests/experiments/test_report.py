@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from sb3_double_dueling.experiments.folder import StudyFolder, run_name
-from sb3_double_dueling.experiments.report import write_report
+from sb3_double_dueling.experiments.report.page import write_report
+from sb3_double_dueling.experiments.report.verdict import findings, overestimation, summary
 from sb3_double_dueling.experiments.results import Results
-from sb3_double_dueling.experiments.verdict import findings, overestimation, summary
 
 
 def made_up(path, scores, gaps=None, settings=("",), seeds=5, env="Toy-v0"):

@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
-from sb3_double_dueling.experiments import figures, verdict
-from sb3_double_dueling.experiments.events import write_events
 from sb3_double_dueling.experiments.folder import LABELS, write_text
+from sb3_double_dueling.experiments.report import figures, verdict
+from sb3_double_dueling.experiments.report.events import write_events
 from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.experiments.statistics import FALSE_CLAIM_RATE, interquartile_mean, mean_interval
 

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from sb3_double_dueling.common.suggestions import check_names
-from sb3_double_dueling.experiments.names import import_object, parameters
-from sb3_double_dueling.experiments.parsing import evaluate
+from sb3_double_dueling.config.names import import_object, parameters
+from sb3_double_dueling.config.parsing import evaluate
 from sb3_double_dueling.schedules import ExponentialSchedule
 
 ALGOS = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from sb3_double_dueling.experiments.names import import_object
+from sb3_double_dueling.config.names import import_object
 
 MAX_FILE_BYTES = 1_000_000
 MAX_VALUES = 100_000

@@ -18,8 +18,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_double_dueling.common.suggestions import check_names, did_you_mean
-from sb3_double_dueling.experiments.describe import describe
-from sb3_double_dueling.experiments.hyperparams import (
+from sb3_double_dueling.config.describe import describe
+from sb3_double_dueling.config.hyperparams import (
     ALGOS,
     as_list,
     constructors,
@@ -27,9 +27,9 @@ from sb3_double_dueling.experiments.hyperparams import (
     keyword_arguments,
     model_arguments,
 )
-from sb3_double_dueling.experiments.names import find_env_spec, import_module, import_object, parameters
-from sb3_double_dueling.experiments.parsing import evaluate, unquoted
-from sb3_double_dueling.experiments.sources import find_entry
+from sb3_double_dueling.config.names import find_env_spec, import_module, import_object, parameters
+from sb3_double_dueling.config.parsing import evaluate, unquoted
+from sb3_double_dueling.config.sources import find_entry
 from sb3_double_dueling.masks import check_has_masks
 
 DEFAULT_TIMESTEPS = 100_000
