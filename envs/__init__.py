@@ -4,11 +4,20 @@ import gymnasium as gym
 
 from .corridor import CorridorEnv
 from .drug_dosing import DrugDosingEnv
-from .making import make_env, register_third_party
+from .making import find_spec, import_env_module, make_env, register_third_party
 from .max_bias import MaxBiasEnv
 from .mini_pong import MiniPongEnv
 
-__all__ = ["CorridorEnv", "DrugDosingEnv", "MaxBiasEnv", "MiniPongEnv", "make_env", "register_third_party"]
+__all__ = [
+    "CorridorEnv",
+    "DrugDosingEnv",
+    "MaxBiasEnv",
+    "MiniPongEnv",
+    "find_spec",
+    "import_env_module",
+    "make_env",
+    "register_third_party",
+]
 
 gym.register("MaxBiasMDP-v0", f"{__name__}:MaxBiasEnv")
 gym.register("MiniPong-v0", f"{__name__}:MiniPongEnv", max_episode_steps=320)

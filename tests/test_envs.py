@@ -14,7 +14,7 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_checker import check_env as sb3_check
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
-from sb3_double_dueling.envs import make_env
+from sb3_double_dueling.envs import find_spec, make_env
 from sb3_double_dueling.envs.drug_dosing import Patient
 
 ENV_IDS = ["MaxBiasMDP-v0", "MiniPong-v0", "Corridor-v0", "DrugDosing-v0"]
@@ -286,7 +286,30 @@ def test_bad_ids_and_arguments_are_named(env_id, kwargs, message):
 
 
 @pytest.mark.parametrize(
-    ("env_id", "shape"), [("MinAtar/Breakout-v1", (10, 10, 4)), ("PongNoFrameskip-v4", (210, 160, 3))]
+    ("env_id", "shape"),
+    [("MinAtar/Breakout-v1", (10, 10, 4)), ("Pong-v4", (210, 160, 3)), ("PongNoFrameskip-v4", (210, 160, 3))],
 )
 def test_minatar_and_atari_need_no_registration_by_hand(env_id, shape):
     assert make_env(env_id).reset(seed=0)[0].shape == shape
+
+
+@pytest.mark.parametrize("env_id", ["CartPole", "CartPole-v1", "gymnasium.envs:CartPole"])
+def test_ids_mean_what_they_mean_to_gymnasium(env_id):
+    assert find_spec(env_id) is gym.spec("CartPole-v1")
+
+
+def test_a_render_mode_is_given_only_to_an_env_that_takes_one():
+    assert make_env("CartPole-v1", render_if_possible=True).render_mode == "rgb_array"
+    plain = gym.envs.registration.EnvSpec("Plain-v0", lambda: gym.make("CartPole-v1").unwrapped)
+    assert make_env(plain, render_if_possible=True).render_mode is None
+
+
+def test_bugs_in_an_envs_own_code_are_not_reworded(tmp_path, monkeypatch):
+    with pytest.raises(TypeError, match="has no len"):
+        make_env(gym.envs.registration.EnvSpec("Buggy-v0", lambda: len(3)), render_if_possible=True)
+    with pytest.raises(ValueError, match=r"missing 1 required.*'size'"):
+        make_env(gym.envs.registration.EnvSpec("Needy-v0", lambda size: None))
+    (tmp_path / "needs_more.py").write_text("import absent_package")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="absent_package"):
+        find_spec("needs_more:Thing-v0")
