@@ -22,7 +22,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from benchmarks.speed.contenders import build_ours
 from benchmarks.speed.workloads import MAIN
 from sb3_double_dueling.replay import TransitionBuffer
-from sb3_double_dueling.stepping import with_final_observations
+from sb3_double_dueling.training.collector import with_final_observations
 
 BUFFERS: dict[str, tuple[type, dict[str, Any]]] = {
     "ours": (TransitionBuffer, {}),

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from sb3_double_dueling.experiments import ablate
     from sb3_double_dueling.extractors import SmallCNN
     from sb3_double_dueling.gap import PredictionGapCallback, measure_prediction_gap
-    from sb3_double_dueling.loading import load_model
     from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
+    from sb3_double_dueling.sb3.loading import load_model
     from sb3_double_dueling.schedules import ExponentialSchedule
 
 __version__ = "0.1.0"
@@ -28,7 +28,7 @@ _HOMES = {
     "RollingCheckpointCallback": "checkpoint",
     "SmallCNN": "extractors",
     "ablate": "experiments",
-    "load_model": "loading",
+    "load_model": "sb3.loading",
     "measure_prediction_gap": "gap",
 }
 

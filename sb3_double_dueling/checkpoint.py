@@ -6,9 +6,15 @@ from pathlib import Path
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_double_dueling.saving import Saving
+from sb3_double_dueling.common.rules import count
+from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
 _NAME = re.compile(r"checkpoint_(\d+)_steps\.ckpt")
+
+
+def checkpoint_path(folder: str | os.PathLike[str], step: int) -> Path:
+    """Where the checkpoint of this step goes."""
+    return Path(folder) / f"checkpoint_{step}_steps.ckpt"
 
 
 def _checkpoints(folder: str | os.PathLike[str]) -> list[tuple[int, Path]]:
@@ -32,17 +38,16 @@ class RollingCheckpointCallback(BaseCallback):
     :param keep: How many to keep. An older one goes only once a newer one is whole.
     """
 
-    model: Saving
+    model: DoubleDuelingBase
 
     def __init__(self, save_freq: int, folder: str | os.PathLike[str], keep: int = 3) -> None:
         super().__init__()
-        if save_freq < 1 or keep < 1:
-            raise ValueError(f"save_freq and keep must be 1 or more, not {save_freq} and {keep}.")
-        self.save_freq, self.folder, self.keep = save_freq, Path(folder), keep
+        self.save_freq, self.keep = count(1).check("save_freq", save_freq), count(1).check("keep", keep)
+        self.folder = Path(folder)
         self._last_step = 0
 
     def _on_training_start(self) -> None:
-        if not isinstance(self.model, Saving):
+        if not isinstance(self.model, DoubleDuelingBase):
             raise ValueError(f"{type(self.model).__name__} has no checkpoints. Use SB3's CheckpointCallback.")
         self._last_step = self.model.num_timesteps
         for step, path in _checkpoints(self.folder):
@@ -56,7 +61,7 @@ class RollingCheckpointCallback(BaseCallback):
         step = self.model.num_timesteps
         if step // self.save_freq > self._last_step // self.save_freq:
             self._last_step = step
-            self.model.save_checkpoint(self.folder / f"checkpoint_{step}_steps.ckpt")
+            self.model.save_checkpoint(checkpoint_path(self.folder, step))
             for _, path in _checkpoints(self.folder)[: -self.keep]:
                 path.unlink()
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_double_dueling import policies, td
-from sb3_double_dueling.base import DoubleDuelingBase
+from sb3_double_dueling.sb3.base import DoubleDuelingBase
 from sb3_double_dueling.schedules import ExponentialSchedule
 
 
@@ -28,10 +28,14 @@ class DoubleDuelingDQN(DoubleDuelingBase, DQN):
     :param priority_alpha: The exponent on the priorities; 0 samples uniformly.
     :param priority_beta: The exponent on the importance weights, or a schedule of it. By default it
         rises from 0.4 to 1 over the run.
-    :param action_masking: Whether to play and bootstrap from only what ``env.action_masks()`` allows.
+    :param action_masking: Whether to play and bootstrap from only what the env allows, by its
+        ``action_masks()`` or its ``info["action_mask"]``.
     :param noisy: Whether to explore with noisy dense layers, on top of epsilon.
+    :param normalize_observations: Whether the network standardises its input by running statistics.
+    :param normalize_rewards: Whether it learns in units of the returns' spread. Q stays in the env's.
+    :param objective: A target and a loss of your own.
     :param compile: Whether to compile the update (CPU) or record it (CUDA). "auto" does so when the
-        run is long enough to pay for it.
+        run is long enough to pay for it and has no custom layer or objective.
     :param mixed_precision: Whether updates use bfloat16, on devices that have it.
     """
 
@@ -81,10 +85,13 @@ class DoubleDuelingDQN(DoubleDuelingBase, DQN):
         priority_beta: float | Schedule | None = None,
         action_masking: bool = False,
         noisy: bool = False,
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
+        objective: td.Objective | None = None,
         compile: bool | str = "auto",
         mixed_precision: bool = False,
     ) -> None:
         self._initialize(DQN, dict(locals()))
 
-    def _loss(self) -> td.Loss:
+    def _distance(self) -> td.Loss:
         return td.huber_loss if self.loss == "huber" else td.squared_loss

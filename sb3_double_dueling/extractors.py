@@ -1,12 +1,13 @@
-"""Feature extractors for images that are too small for SB3's NatureCNN."""
+"""Feature extractors for the images that SB3's NatureCNN does not take."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common import torch_layers
 from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 NATURE_CNN_MIN_SIZE = 36
@@ -16,6 +17,24 @@ def fits_nature_cnn(space: spaces.Space, normalized_image: bool = False) -> bool
     """Whether ``space`` holds images that NatureCNN accepts and does not shrink to nothing."""
     shape = space.shape or ()
     return is_image_space(space, normalized_image=normalized_image) and min(shape[1:]) >= NATURE_CNN_MIN_SIZE
+
+
+def is_large_float_image(space: spaces.Space) -> bool:
+    """Whether ``space`` holds images of NatureCNN's size that are scaled already, as by VecNormalize."""
+    sides = sorted(space.shape or ())
+    return len(sides) == 3 and sides[1] >= NATURE_CNN_MIN_SIZE and np.dtype(space.dtype).kind == "f"
+
+
+class NatureCNN(torch_layers.NatureCNN):
+    """SB3's, for float images with the channels first or last. SB3 moves them only in uint8 images."""
+
+    def __init__(self, observation_space: spaces.Box, features_dim: int = 512) -> None:
+        self.channels_last = _has_channels_last(observation_space)
+        shape = np.roll(observation_space.shape, self.channels_last).tolist()
+        super().__init__(spaces.Box(0, 1, shape), features_dim, normalized_image=True)
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return super().forward(observations.permute(0, 3, 1, 2) if self.channels_last else observations)
 
 
 class SmallCNN(BaseFeaturesExtractor):
@@ -93,7 +112,7 @@ class MultiInputExtractor(BaseFeaturesExtractor):
         for key, space in observation_space.spaces.items():
             is_image = is_image_space(space, normalized_image=normalized_image)
             if fits_nature_cnn(space, normalized_image):
-                self.extractors[key] = NatureCNN(space, cnn_output_dim, normalized_image)
+                self.extractors[key] = torch_layers.NatureCNN(space, cnn_output_dim, normalized_image)
             else:
                 self.extractors[key] = SmallCNN(space, cnn_output_dim) if is_image else nn.Flatten()
             self._features_dim += cnn_output_dim if is_image else get_flattened_obs_dim(space)

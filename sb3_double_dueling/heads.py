@@ -1,8 +1,16 @@
 """The dueling head and the noisy layer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
 import torch as th
 from torch import nn
 from torch.nn import functional as F
+
+#: Inside :func:`noise`, the arguments that say where ``randn`` draws from.
+_NOISE: ContextVar[dict[str, Any] | None] = ContextVar("noise", default=None)
 
 
 class DuelingHead(nn.Module):
@@ -45,7 +53,7 @@ class DuelingHead(nn.Module):
 class NoisyLinear(nn.Module):
     """A linear layer with factorised Gaussian noise on its parameters (Fortunato et al. 2018).
 
-    Each call in training mode draws new noise. In evaluation mode there is none.
+    Each call in training mode or inside :func:`noise` draws new noise. Otherwise there is none.
 
     :param layer: The layer whose parameters become the means.
     :param sigma: The initial noise, before it is divided by the root of the fan-in.
@@ -59,12 +67,22 @@ class NoisyLinear(nn.Module):
         self.bias_sigma = nn.Parameter(th.full_like(layer.bias, sigma / layer.in_features**0.5))
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
-        if not self.training:
+        if (source := _NOISE.get()) is None and not self.training:
             return F.linear(inputs, self.weight, self.bias)
-        noise = th.randn(self.in_features + self.out_features, device=inputs.device)
-        noise_in, noise_out = noise.abs().sqrt().copysign(noise).split_with_sizes(self.weight.shape[::-1])
+        drawn = th.randn(self.in_features + self.out_features, device=inputs.device, **source or {})
+        noise_in, noise_out = drawn.abs().sqrt().copysign(drawn).split_with_sizes(self.weight.shape[::-1])
         weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
         return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
+
+
+@contextmanager
+def noise(generator: th.Generator | None = None) -> Iterator[None]:
+    """Make noisy layers draw their noise, and leave BatchNorm and Dropout in the mode that they are in."""
+    token = _NOISE.set({} if generator is None else {"generator": generator})
+    try:
+        yield
+    finally:
+        _NOISE.reset(token)
 
 
 def add_noise(module: nn.Module) -> None:

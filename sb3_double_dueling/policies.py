@@ -1,6 +1,5 @@
 """The policies behind ``"MlpPolicy"``, ``"CnnPolicy"`` and ``"MultiInputPolicy"``."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -10,22 +9,23 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.dqn import policies as dqn_policies
 
+from sb3_double_dueling import extractors
 from sb3_double_dueling.extractors import MultiInputExtractor, SmallCNN, fits_nature_cnn
-from sb3_double_dueling.networks import QNetwork, QuantileNetwork, SavesAtomically
+from sb3_double_dueling.networks import (
+    BUILT_IN_CNNS,
+    NetworkOptions,
+    QNetwork,
+    QuantileNetwork,
+    SavedAlone,
+    ValueNetwork,
+)
 
 
-class ValuePolicy(SavesAtomically):
-    """Takes the stock policy's arguments, and these. The algorithm sets the first two.
-
-    :param dueling: Whether Q = V + A - mean(A).
-    :param noisy: Whether the dense layers after the features are noisy.
-    :param stream_arch: Hidden layers of each dueling stream, after all of ``net_arch``. They take the
-        place of a built-in CNN's dense layer. By default the streams share out the units of the last
-        dense layer, which keeps the parameter count within 10% of the plain net's.
-    :param trunk_grad_scale: Multiplies the gradient that the streams of ``stream_arch`` pass back.
-    """
+class ValuePolicy(SavedAlone):
+    """Takes the stock policy's arguments, and those of ``networks.NetworkOptions`` by keyword."""
 
     net_args: dict[str, Any]
+    _stock_extractor: type | None = None
 
     def __init__(
         self,
@@ -33,32 +33,28 @@ class ValuePolicy(SavesAtomically):
         action_space: spaces.Discrete,
         lr_schedule: Schedule,
         *args: Any,
-        dueling: bool = True,
-        noisy: bool = False,
-        stream_arch: Sequence[int] | None = None,
-        trunk_grad_scale: float = 1.0,
         **kwargs: Any,
     ) -> None:
-        self.head_options = {
-            "dueling": dueling,
-            "noisy": noisy,
-            "stream_arch": stream_arch,
-            "trunk_grad_scale": trunk_grad_scale,
-        }
+        self.options = NetworkOptions.pop(kwargs)
         if "features_extractor_class" not in kwargs:
             kwargs = self._with_default_extractor(observation_space, kwargs)
-        if kwargs.get("features_extractor_class") is SmallCNN and not args and kwargs.get("net_arch") is None:
-            kwargs["net_arch"] = []  # as for NatureCNN, which also ends in a dense layer
+        is_cnn = kwargs.get("features_extractor_class") in BUILT_IN_CNNS
+        if is_cnn and not args and kwargs.get("net_arch") is None:
+            kwargs["net_arch"] = []  # each ends in a dense layer
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
+        nets = [net for net in self.children() if isinstance(net, ValueNetwork)]
+        for target in nets[1:]:
+            target.scaler = nets[0].scaler  # both must work in the same units
 
     def _with_default_extractor(self, space: spaces.Space, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Choose a small CNN where the stock extractor would crash."""
+        """Choose another CNN where the stock extractor would crash."""
         options = kwargs.get("features_extractor_kwargs") or {}
         normalized = options.get("normalized_image", not kwargs.get("normalize_images", True))
         stock = self._stock_extractor
         if stock is NatureCNN and not fits_nature_cnn(space, normalized):
             options = {key: value for key, value in options.items() if key != "normalized_image"}
-            return kwargs | {"features_extractor_class": SmallCNN, "features_extractor_kwargs": options}
+            cnn = extractors.NatureCNN if extractors.is_large_float_image(space) else SmallCNN
+            return kwargs | {"features_extractor_class": cnn, "features_extractor_kwargs": options}
         if stock is CombinedExtractor and isinstance(space, spaces.Dict):
             images = [part for part in space.values() if is_image_space(part, normalized_image=normalized)]
             if not all(fits_nature_cnn(image, normalized) for image in images):
@@ -69,13 +65,8 @@ class ValuePolicy(SavesAtomically):
                 }
         return kwargs
 
-    _stock_extractor: type | None = None
-
     def _network_arguments(self) -> dict[str, Any]:
-        return self._update_features_extractor(self.net_args) | self.head_options
-
-    def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self.head_options
+        return self._update_features_extractor(self.net_args) | vars(self.options)
 
 
 class MlpPolicy(ValuePolicy, dqn_policies.DQNPolicy):

@@ -10,8 +10,9 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_double_dueling import policies, td
-from sb3_double_dueling.base import DoubleDuelingBase
+from sb3_double_dueling.sb3.base import DoubleDuelingBase
 from sb3_double_dueling.schedules import ExponentialSchedule
+from sb3_double_dueling.training.settings import RULES
 
 
 class DoubleDuelingQRDQN(DoubleDuelingBase, QRDQN):
@@ -67,22 +68,24 @@ class DoubleDuelingQRDQN(DoubleDuelingBase, QRDQN):
         priority_beta: float | Schedule | None = None,
         action_masking: bool = False,
         noisy: bool = False,
+        normalize_observations: bool = False,
+        normalize_rewards: bool = False,
+        objective: td.Objective | None = None,
         compile: bool | str = "auto",
         mixed_precision: bool = False,
     ) -> None:
         policy_kwargs = dict(policy_kwargs or {})
         if "optimizer_class" not in policy_kwargs:
             # QRDQN sets the same defaults, but drops the caller's optimizer_kwargs as it does so.
-            options = {"eps": 0.01 / (batch_size or 1)} | (policy_kwargs.get("optimizer_kwargs") or {})
+            options = {"eps": 0.01 / RULES["batch_size"].check("batch_size", batch_size)} | (
+                policy_kwargs.get("optimizer_kwargs") or {}
+            )
             policy_kwargs.update(optimizer_class=th.optim.Adam, optimizer_kwargs=options)
         self._initialize(QRDQN, dict(locals()))
 
-    def _check_head(self) -> None:
-        super()._check_head()
+    def _distance(self) -> td.Loss:
         if self.loss != "huber":
             raise ValueError(
                 'QR-DQN needs loss="huber": a squared loss would learn expectiles, not quantiles.'
             )
-
-    def _loss(self) -> td.Loss:
         return td.quantile_huber_loss

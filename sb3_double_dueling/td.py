@@ -1,15 +1,105 @@
-"""Temporal-difference maths, without state.
+"""Temporal-difference maths, without state, and the seam for an objective of one's own.
 
 ``values`` have shape (batch, atoms, actions). DQN has one atom, and QR-DQN one per quantile.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch as th
+from torch import nn
 from torch.nn import functional as F
+
+from sb3_double_dueling.common.trees import Tensors
 
 #: Predictions and targets, both (batch, atoms), to one loss per sample.
 Loss = Callable[[th.Tensor, th.Tensor], th.Tensor]
+
+
+class Batch(NamedTuple):
+    """Transitions of any length: the target is ``returns + discounts * Q(next_observations)``."""
+
+    observations: Tensors
+    #: (batch,) columns of Q, which count from 0 whatever the action space starts at
+    actions: th.Tensor
+    #: (batch,) discounted sums of the rewards up to ``next_observations``
+    returns: th.Tensor
+    next_observations: Tensors
+    #: (batch,) gamma to the number of steps taken, or 0 where the episode terminated
+    discounts: th.Tensor
+    #: (batch,) each sample's share of the loss; None is all ones
+    weights: th.Tensor | None = None
+    #: (batch, actions) the legal actions at ``next_observations``; None is all of them
+    next_masks: th.Tensor | None = None
+    #: (batch, actions) those at ``observations``
+    masks: th.Tensor | None = None
+
+
+@dataclass
+class Values:
+    """What the two networks make of a batch. Each pass is made when it is first read, and only once.
+
+    :param run_online: Takes observations, and whether the result is to be differentiated.
+    :param double: The model's switch. A tensor lets it differ between the members of a ``vmap``.
+    :param distance: The model's loss.
+    """
+
+    batch: Batch
+    run_online: Callable[[Tensors, bool], th.Tensor]
+    run_target: Callable[[Tensors], th.Tensor]
+    double: bool | th.Tensor
+    distance: Loss
+
+    @cached_property
+    def online(self) -> th.Tensor:
+        """The online network's values of this state. Gradients flow through these alone."""
+        return self.run_online(self.batch.observations, True)
+
+    @cached_property
+    def online_next(self) -> th.Tensor:
+        return self.run_online(self.batch.next_observations, False)
+
+    @cached_property
+    def target(self) -> th.Tensor:
+        return self.run_target(self.batch.observations)
+
+    @cached_property
+    def target_next(self) -> th.Tensor:
+        return self.run_target(self.batch.next_observations)
+
+    @cached_property
+    def taken(self) -> th.Tensor:
+        """The (batch, atoms) part of ``online`` for the actions that were taken."""
+        return values_of(self.online, self.batch.actions)
+
+    @cached_property
+    def next_actions(self) -> th.Tensor:
+        """The best legal next actions: by the online network with Double, and else by the target network."""
+        if isinstance(self.double, th.Tensor):
+            selector = th.where(self.double, self.online_next, self.target_next)
+        else:
+            selector = self.online_next if self.double else self.target_next
+        return greedy_actions(selector, self.batch.next_masks)
+
+
+class Objective(nn.Module):
+    """What the online network is trained to do. Override :meth:`target`, :meth:`loss` or both.
+
+    As it stands this is DQN, Double DQN (van Hasselt, Guez and Silver 2016) or QR-DQN, as the model's
+    settings say. Keep a coefficient that changes during a run in a buffer, and change it in place.
+    """
+
+    def target(self, q: Values, batch: Batch) -> th.Tensor:
+        """The (batch, atoms) values that ``q.taken`` should have. Priorities are the distance from them."""
+        return bootstrap(batch, values_of(q.target_next, q.next_actions))
+
+    def loss(
+        self, q: Values, batch: Batch, target: th.Tensor
+    ) -> th.Tensor | tuple[th.Tensor, dict[str, th.Tensor]]:
+        """One loss per sample, and optionally metrics by name, whose means are logged under ``train/``."""
+        return q.distance(q.taken, target)
 
 
 def as_values(output: th.Tensor) -> th.Tensor:
@@ -22,12 +112,15 @@ def expectation(values: th.Tensor) -> th.Tensor:
     return values.squeeze(1) if values.shape[1] == 1 else values.mean(dim=1)
 
 
+def legal(values: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
+    """The (batch, actions) expected values, with minus infinity for each illegal action."""
+    q_values = expectation(values)
+    return q_values if masks is None else q_values.masked_fill(~masks, -th.inf)
+
+
 def greedy_actions(values: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
     """The legal action of highest expected value in each state."""
-    q_values = expectation(values)
-    if masks is not None:
-        q_values = q_values.masked_fill(~masks, -th.inf)
-    return q_values.argmax(dim=1)
+    return legal(values, masks).argmax(dim=1)
 
 
 def values_of(values: th.Tensor, actions: th.Tensor) -> th.Tensor:
@@ -35,15 +128,9 @@ def values_of(values: th.Tensor, actions: th.Tensor) -> th.Tensor:
     return values.gather(2, actions.view(-1, 1, 1).expand(-1, values.shape[1], 1)).squeeze(2)
 
 
-def bootstrap(
-    returns: th.Tensor, discounts: th.Tensor, next_values: th.Tensor, next_actions: th.Tensor
-) -> th.Tensor:
-    """The (batch, atoms) targets: ``next_values`` scores the actions that a selector chose.
-
-    Q-learning selects with the net that scores. Double Q-learning selects with another
-    (van Hasselt, Guez and Silver 2016).
-    """
-    return th.addcmul(returns.unsqueeze(1), discounts.unsqueeze(1), values_of(next_values, next_actions))
+def bootstrap(batch: Batch, next_values: th.Tensor) -> th.Tensor:
+    """The (batch, atoms) targets, from the (batch, atoms) values of the next states."""
+    return th.addcmul(batch.returns.unsqueeze(1), batch.discounts.unsqueeze(1), next_values)
 
 
 def huber_loss(predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:

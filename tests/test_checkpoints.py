@@ -127,7 +127,7 @@ OPTIONS = {
     "pair", [pair for pair in itertools.combinations(OPTIONS, 2) if pair != ("cls", "loss")], ids="+".join
 )
 def test_options_combine_pairwise(pair, monkeypatch):
-    monkeypatch.setattr("sb3_double_dueling.base.DoubleDuelingBase._has_bfloat16", lambda self: True)
+    monkeypatch.setattr("sb3_double_dueling.sb3.base.DoubleDuelingBase._has_bfloat16", lambda self: True)
     settings = {name: OPTIONS[name] for name in pair}
     make_env = masked_env if "action_masking" in pair else Counter
     model = assert_resumes_exactly(make_env, Checkpoints([30]), total=48, **settings)
@@ -189,8 +189,9 @@ def test_changed_settings_apply_to_a_checkpoint():
         loaded = DoubleDuelingDQN.load_checkpoint(
             file, gym.make("CartPole-v1", max_episode_steps=5), compile=False, buffer_size=900
         )
-    assert (model._capture, loaded._capture, loaded.replay_buffer.buffer_size) == (True, False, 900)
     assert loaded.learn(12).replay_buffer.timeouts.sum() == 2
+    assert (model.backend.name, loaded.backend.name) == ("compiled", "eager")
+    assert loaded.replay_buffer.buffer_size == 900
 
 
 def test_the_callback_keeps_the_last_few(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from sb3_double_dueling.collecting import Collecting
+from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -20,7 +20,7 @@ def examples(page):
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if examples(page)])
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for owner in (Collecting, OffPolicyAlgorithm):
+    for owner in (DoubleDuelingBase, OffPolicyAlgorithm):
 
         def learn(self, total_timesteps=MAX_STEPS, *args, original=owner.learn, **kwargs):
             return original(self, min(total_timesteps, MAX_STEPS), *args, **kwargs)

@@ -17,7 +17,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN
-from sb3_double_dueling.stepping import NonFiniteError
+from sb3_double_dueling.training.outputs import NonFiniteError
 from tests.helpers import Counter, Sampled, assert_same_weights, image, make, weights
 
 

@@ -44,10 +44,10 @@ def test_trains_and_its_policy_saves(cls, policy, space, tmp_path):
 @pytest.mark.parametrize("cls", [DoubleDuelingDQN, DoubleDuelingQRDQN])
 @pytest.mark.parametrize("n_actions", [2, 18, 100])
 @pytest.mark.parametrize("case", ["vector", "image", "grid"])
-def test_dueling_keeps_the_parameter_count(cls, n_actions, case):
-    policy, space = CASES[case]
+def test_dueling_can_keep_the_parameter_count(cls, n_actions, case):
+    (policy, space), matched = CASES[case], {"policy_kwargs": {"match_parameters": True}}
     plain, dueling = (
-        count(make(Sampled(space, spaces.Discrete(n_actions)), cls, policy, dueling=on))
+        count(make(Sampled(space, spaces.Discrete(n_actions)), cls, policy, dueling=on, **matched))
         for on in (False, True)
     )
     assert 0.9 <= dueling / plain <= 1.1
@@ -56,7 +56,7 @@ def test_dueling_keeps_the_parameter_count(cls, n_actions, case):
 def test_each_stream_has_its_own_hidden_units():
     model, obs = make(Sampled(VECTOR)), VECTOR.sample()
     value, advantage = model.value_and_advantage(obs)
-    model.q_net.q_net[2].bias.data[:32] += 1
+    model.q_net.q_net[2].bias.data[:64] += 1
     new_value, new_advantage = model.value_and_advantage(obs)
     assert new_value != value
     assert new_advantage == pytest.approx(advantage, abs=1e-6)

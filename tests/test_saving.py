@@ -127,7 +127,9 @@ def test_a_stock_file_loads_as_it_was_trained(stock, ours, tmp_path):
     make(cls=stock, n_steps=np.int64(3)).learn(40).save(tmp_path / "stock")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        model = load_model(tmp_path / "stock", "CartPole-v1").learn(40)
+        model = load_model(tmp_path / "stock", "CartPole-v1")
+        model.set_random_seed(0)  # as SB3's load does
+        model.learn(40)
     assert (type(model), model.double, model.dueling, model.replay_buffer.n_steps) == (ours, False, False, 3)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*n_steps")  # SB3's own, about the file that it wrote
@@ -176,7 +178,7 @@ def test_damaged_foreign_and_newer_files_are_refused(method, tmp_path, monkeypat
     with pytest.raises(FileNotFoundError, match="no file"):
         KINDS[method](tmp_path / "absent")
     with monkeypatch.context() as patch:
-        patch.setattr("sb3_double_dueling.archive.FORMAT_VERSION", 99)
+        patch.setattr("sb3_double_dueling.sb3.archive.FORMAT_VERSION", 99)
         patch.setattr(buffer_module, "FORMAT_VERSION", 99)
         getattr(make().learn(24), method)(path)
     with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):

@@ -80,7 +80,7 @@ def main() -> None:
             }
             time_rows[key] = {
                 "Steps": f"{workload.run_length:,}",
-                "auto compiles": "yes" if planned._capture else "no",
+                "auto compiles": "yes" if planned.backend.name != "eager" else "no",
             }
             for name, seconds in start_ups.items():
                 time_rows[key][name] = f"{seconds + workload.run_length / speeds[name]:,.0f} ({seconds:.1f})"

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.contenders import build_ours
 from benchmarks.speed.workloads import Workload
-from sb3_double_dueling.stepping import Stepper
+from sb3_double_dueling.sb3.patches import patched
 
 
 def peak_flops(device: str) -> float:
@@ -25,10 +25,11 @@ def limit(workload: Workload, device: str) -> float:
     cycle = model.train_freq.frequency * workload.n_envs
     with FlopCounterMode(display=False) as counter:
         model.learn(cycle)
-    stepper, steps = Stepper(model.env), max(workload.steps // workload.n_envs, 300)
+    steps = max(workload.steps // workload.n_envs, 300)
     actions = np.random.default_rng(0).integers(model.action_space.n, size=(steps, workload.n_envs))
     start = time.perf_counter()
-    for row in actions:
-        stepper.step(row, 0)
+    with patched(model.env, model.collector.check, masking=False):
+        for row in actions:
+            model.env.step(row)
     env_seconds = (time.perf_counter() - start) / actions.size
     return 1 / (counter.get_total_flops() / cycle / peak_flops(device) + env_seconds)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -34,30 +35,42 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def _with_suffix(path: str | Path, suffix: str) -> Path:
-    # SB3 takes the ".99" of "run_0.99" for a suffix, so a model and its buffer get the same name.
     return Path(path) if str(path).lower().endswith(suffix) else Path(f"{Path(path)}{suffix}")
+
+
+def _kind(path: Path) -> str | None:
+    """Whether a file holds a zip or a pickle, whatever its name."""
+    if not path.is_file():
+        return None
+    with open(path, "rb") as file:
+        return {b"P": ".zip", pickle.PROTO: ".pkl"}.get(file.read(1))
 
 
 @contextmanager
 def open_to_save(path: PathOrFile, suffix: str) -> Iterator[Any]:
-    """Open ``path`` with its suffix for an atomic write. An open file is passed through."""
-    if isinstance(path, str | Path):
-        with atomic_write(_with_suffix(path, suffix)) as file:
-            yield file
-    else:
+    """Open ``path`` for an atomic write, under the name that SB3 would use. An open file passes through."""
+    if not isinstance(path, str | Path):
         yield path
+        return
+    name = Path(path)
+    # SB3 takes the ".99" of "run_0.99" for a suffix, and would write a buffer over its model.
+    is_free = not name.is_dir() and _kind(name) in (None, suffix)
+    is_exact = name.suffix and is_free and suffix != ".ckpt"
+    with atomic_write(name if is_exact else _with_suffix(name, suffix)) as file:
+        yield file
 
 
 @contextmanager
 def open_to_load(path: PathOrFile, suffix: str) -> Iterator[Any]:
-    """Open what :func:`open_to_save` wrote for ``path``, or else the file of exactly that name."""
+    """Open what :func:`open_to_save` last wrote for ``path``, or else the file of exactly that name."""
     if not isinstance(path, str | Path):
         yield path
         return
-    found = next((name for name in (_with_suffix(path, suffix), Path(path)) if name.is_file()), None)
-    if found is None:
+    found = [name for name in (_with_suffix(path, suffix), Path(path)) if name.is_file()]
+    if not found:
         raise FileNotFoundError(f"There is no file {path}, with or without {suffix}. Check the path.")
-    with open(found, "rb") as file:
+    fitting = [name for name in found if _kind(name) == suffix]
+    with open(max(fitting, key=os.path.getmtime, default=found[0]), "rb") as file:
         yield file
 
 

@@ -3,13 +3,17 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch as th
 
+#: NumPy's global generator, which has the same methods. A single run draws from it, as SB3 does.
+GLOBAL = cast(np.random.RandomState, np.random)
+CPU = th.device("cpu")
 
-def get_rng_state(device: th.device) -> dict[str, Any]:
+
+def get_rng_state(device: th.device = CPU) -> dict[str, Any]:
     """Python's, NumPy's and torch's state, and that of ``device`` if it is a CUDA GPU."""
     cuda = th.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None
     return {
@@ -20,7 +24,7 @@ def get_rng_state(device: th.device) -> dict[str, Any]:
     }
 
 
-def set_rng_state(state: dict[str, Any], device: th.device) -> None:
+def set_rng_state(state: dict[str, Any], device: th.device = CPU) -> None:
     """Restore what :func:`get_rng_state` gave, perhaps for another device."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])

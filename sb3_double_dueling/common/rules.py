@@ -50,3 +50,20 @@ def count(low: int, high: float = math.inf) -> Rule:
 
 SWITCH = Rule(lambda value: isinstance(value, bool | np.bool_), "True or False", bool)
 FRACTION = number(0, 1)
+
+
+def as_flags(masks: Any, n_actions: int) -> np.ndarray:
+    """Action masks as booleans, with the actions on the last axis."""
+    array = np.asarray(masks)
+    if array.shape[-1:] != (n_actions,):
+        raise ValueError(
+            f"An action mask of shape {array.shape} does not fit {n_actions} actions. "
+            "Give one True or False per action."
+        )
+    flags = array.astype(bool)
+    if array.dtype != bool and not (flags == array).all():
+        raise ValueError(
+            f"An action mask holds {array[flags != array].tolist()[0]!r}. Give True or 1 for each legal "
+            "action, and False or 0 for the others: not values to add to Q, and not a list of actions."
+        )
+    return flags

@@ -10,9 +10,9 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_double_dueling.batch import Batch
 from sb3_double_dueling.common.trees import for_each
 from sb3_double_dueling.replay.buffer import TransitionBuffer
+from sb3_double_dueling.td import Batch
 
 #: SB3's own buffers, all of whose work ours does.
 STOCK_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
@@ -86,8 +86,8 @@ def upgrade(old: ReplayBuffer, buffer_size: int) -> TransitionBuffer:
             next_obs = for_each(itemgetter((row + shared) % old.buffer_size), following)
         infos = [{"TimeLimit.truncated": timeout} for timeout in old.timeouts[row]]
         new.add(obs, next_obs, old.actions[row], old.rewards[row], old.dones[row], infos)
-        if ours is not None and ours.next_masks is not None:
-            new.set_next_masks(ours.next_masks[row])
+        if ours is not None and ours.masks is not None and ours.next_masks is not None:
+            new.set_next_masks(ours.next_masks[row], ours.masks[row])
     new.handle_timeout_termination = old.handle_timeout_termination
     if ours is not None:
         new._open = ours._open

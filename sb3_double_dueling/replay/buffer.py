@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,18 @@ from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_double_dueling.batch import Batch
 from sb3_double_dueling.common.files import check_format_version
+from sb3_double_dueling.common.rng import GLOBAL
+from sb3_double_dueling.common.rules import as_flags
 from sb3_double_dueling.common.trees import for_each
 from sb3_double_dueling.replay.priorities import PrioritizedSampler
 from sb3_double_dueling.replay.stores import FrameStore, make_store
+from sb3_double_dueling.td import Batch
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: Uniform batches are gathered together up to this size, which shares out NumPy's cost per call.
 GATHER_BYTES = 1 << 18
-_COLUMNS = ("actions", "rewards", "dones", "timeouts", "continues", "next_masks")
+_COLUMNS = ("actions", "rewards", "dones", "timeouts", "continues", "masks", "next_masks")
 
 
 def _stored(name: str) -> property:
@@ -38,6 +41,21 @@ def _stored(name: str) -> property:
             setattr(store, name, value if key is None else value[key])
 
     return property(get, put)
+
+
+def _read_masks(column: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The masks in ``slots``, and which of them are unknown. Those allow every action."""
+    masks = column.reshape(-1, column.shape[2]).take(slots, axis=0)
+    unknown = ~masks.any(axis=1)
+    masks[unknown] = True
+    return masks, unknown
+
+
+def _split(field: Any, size: int) -> Any:
+    if isinstance(field, dict):
+        parts = zip(*(part.split(size) for part in field.values()), strict=True)
+        return (dict(zip(field, pieces, strict=True)) for pieces in parts)
+    return repeat(None) if field is None else field.split(size)
 
 
 class TransitionBuffer(ReplayBuffer):
@@ -90,7 +108,8 @@ class TransitionBuffer(ReplayBuffer):
         self.rewards, self.dones, self.timeouts = (np.zeros(shape, np.float32) for _ in range(3))
         #: Whether the next row holds the next step of the same episode.
         self.continues = np.zeros(shape, bool)
-        #: The legal actions after each step, all False where they are not known. None without masking.
+        #: The legal actions before and after each step, all False where unknown. None without masking.
+        self.masks: np.ndarray | None = None
         self.next_masks: np.ndarray | None = None
         self.sampler: PrioritizedSampler | None = None
         self._open = False
@@ -117,23 +136,26 @@ class TransitionBuffer(ReplayBuffer):
         if np.count_nonzero(done):
             self.dones[row] = done
             self._open = self.dones[row] == 0
-            truncated = [info.get("TimeLimit.truncated", False) for info in infos]
+            truncated = [bool(info.get("TimeLimit.truncated")) for info in infos]
             self.timeouts[row] = self.handle_timeout_termination and truncated
         else:
             self._open = True
             self.dones[row] = self.timeouts[row] = 0
-        if self.next_masks is not None:
-            self.next_masks[row] = False
+        if self.masks is not None and self.next_masks is not None:
+            self.masks[row] = self.next_masks[row] = False
         if self.sampler is not None:
             self.sampler.add(row * self.n_envs, (row + 1) * self.n_envs)
         self.pos = (row + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
-    def set_next_masks(self, masks: np.ndarray) -> None:
-        """Record the legal actions at the ``next_obs`` of the last :meth:`add`."""
-        if self.next_masks is None:
-            self.next_masks = np.zeros((self.buffer_size, self.n_envs, int(self.action_space.n)), bool)
-        self.next_masks[self.pos - 1] = masks
+    def set_next_masks(self, next_masks: np.ndarray, masks: np.ndarray | None = None) -> None:
+        """Record the legal actions at the ``next_obs`` of the last :meth:`add`, and those at its ``obs``."""
+        n_actions = int(self.action_space.n)
+        if self.masks is None or self.next_masks is None:
+            self.masks, self.next_masks = np.zeros((2, self.buffer_size, self.n_envs, n_actions), bool)
+        self.next_masks[self.pos - 1] = as_flags(next_masks, n_actions)
+        if masks is not None:
+            self.masks[self.pos - 1] = as_flags(masks, n_actions)
 
     def end_episodes(self) -> None:
         """Note that the envs were reset: no return runs from the newest row into the next."""
@@ -192,11 +214,10 @@ class TransitionBuffer(ReplayBuffer):
     def _batch(self, slots: np.ndarray, env: VecNormalize | None, weights: np.ndarray | None = None) -> Batch:
         last, returns, powers = self._last_steps(slots, env)
         discounts = (self.dones.take(last) <= self.timeouts.take(last)) * powers
-        masks = None
-        if self.use_masks and self.next_masks is not None:
-            masks = self.next_masks.reshape(self.rewards.size, -1).take(last, axis=0)
-            unknown = ~masks.any(axis=1)
-            masks[unknown] = True
+        masks = next_masks = None
+        if self.use_masks and self.masks is not None and self.next_masks is not None:
+            masks, _ = _read_masks(self.masks, slots)
+            next_masks, unknown = _read_masks(self.next_masks, last)
             # Any guess at an unknown mask could bootstrap from an illegal action.
             usable = ~unknown | (discounts == 0)
             weights = usable.astype(np.float32) if weights is None else usable * weights
@@ -208,33 +229,41 @@ class TransitionBuffer(ReplayBuffer):
             th.from_numpy(returns),
             next_obs,
             th.from_numpy(discounts),
-            None if weights is None else th.from_numpy(weights),
-            None if masks is None else th.from_numpy(masks),
+            *[None if part is None else th.from_numpy(part) for part in (weights, next_masks, masks)],
         )
 
     def _n_filled(self) -> int:
         if self.size() == 0:
             raise ValueError(
-                "The replay buffer is empty. Collect steps with learn() before sampling from it."
+                "The replay buffer is empty. Collect steps with learn(), or add() logged ones first."
             )
         return self.size() * self.n_envs
 
     def uniform_batches(
-        self, count: int, batch_size: int, env: VecNormalize | None = None
+        self,
+        count: int,
+        batch_size: int,
+        env: VecNormalize | None = None,
+        rng: np.random.RandomState = GLOBAL,
     ) -> Iterator[Batch]:
         """``count`` batches on the CPU. Do not add to the buffer before the last one."""
         at_once = max(1, GATHER_BYTES // (batch_size * self._observation_bytes))
         for done in range(0, count, at_once):
             n_batches = min(at_once, count - done)
-            gathered = self._batch(np.random.randint(0, self._n_filled(), n_batches * batch_size), env)
-            yield from gathered.split(batch_size) if n_batches > 1 else (gathered,)
+            gathered = self._batch(rng.randint(0, self._n_filled(), n_batches * batch_size), env)
+            parts = (_split(part, batch_size) for part in gathered)
+            yield from (map(Batch, *parts) if n_batches > 1 else (gathered,))
 
     def prioritized_batch(
-        self, batch_size: int, beta: float, env: VecNormalize | None = None
+        self,
+        batch_size: int,
+        beta: float,
+        env: VecNormalize | None = None,
+        rng: np.random.RandomState = GLOBAL,
     ) -> tuple[Batch, np.ndarray]:
         """A weighted batch on the CPU, and its slots for ``sampler.update``. Needs :meth:`prioritize`."""
         assert self.sampler is not None
-        slots, weights = self.sampler.sample(batch_size, beta, self._n_filled())
+        slots, weights = self.sampler.sample(batch_size, beta, self._n_filled(), rng)
         return self._batch(slots, env, weights), slots
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
@@ -265,6 +294,9 @@ class TransitionBuffer(ReplayBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format_version(state.pop("format_version"), FORMAT_VERSION, "This replay buffer")
+        if "masks" not in state:  # version 1 knew a state's mask only as the last step's next one
+            known = state["next_masks"]
+            state["masks"] = None if known is None else np.roll(known & state["continues"][..., None], 1, 0)
         vars(self).update(state, device=th.device(state["device"]))
         self._allocate()
         self._open = state["_open"]

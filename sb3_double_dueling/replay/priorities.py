@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from sb3_double_dueling.common.rng import GLOBAL
+
 #: Added to each TD error, so that no transition becomes impossible to draw.
 MIN_PRIORITY = 1e-6
 # A wide, shallow tree needs a few NumPy calls per batch, where a binary one needs a few per level.
@@ -89,10 +91,12 @@ class PrioritizedSampler:
             part = priorities[start : start + 65536]
             self._set(np.arange(start, start + len(part)), part)
 
-    def sample(self, batch_size: int, beta: float, n_filled: int) -> tuple[np.ndarray, np.ndarray]:
+    def sample(
+        self, batch_size: int, beta: float, n_filled: int, rng: np.random.RandomState = GLOBAL
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Slots, one from each equal share of the total, and importance weights whose largest is 1."""
         self.flush()
-        fractions = (np.arange(batch_size) + np.random.random(batch_size)) / batch_size
+        fractions = (np.arange(batch_size) + rng.random(batch_size)) / batch_size
         slots = self._tree.find(fractions) % n_filled  # rounding must not lead to an empty slot
         chances = self._tree.levels[0].take(slots)
         return slots, np.power(min(chances.tolist()) / chances, beta, dtype=np.float32)

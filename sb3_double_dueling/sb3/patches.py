@@ -1,48 +1,129 @@
-"""Reaching the objects inside a VecEnv, in whichever process they live."""
+"""Every patch on an env, and the way into a worker's. No other file touches an env's insides.
+
+A patch is an instance attribute that shadows a method. They go on when a run starts and off when it ends.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
+from functools import partial
+from typing import Any
 
 import cloudpickle
 import gymnasium as gym
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+import numpy as np
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_double_dueling.common.wrappers import layers
+from sb3_double_dueling.training.collector import RAW_FINAL_KEY
+from sb3_double_dueling.training.masks import NEXT_KEY
+from sb3_double_dueling.training.outputs import OutputCheck, check_first_output
 
 _OUTCOME = "_sb3_double_dueling_outcome"
+_IMMUTABLE = frozenset({bool, int, float, str, type(None), np.bool_, np.int64, np.float32, np.float64})
+
+
+class Patch(partial):
+    """Calls its function with the target, the method that it shadows, and its own arguments first."""
+
+    previous: Any
+
+
+def _attach(name: str, function: Callable, target: Any, *arguments: Any) -> None:
+    patch = Patch(function, target, getattr(target, name), *arguments)
+    patch.previous, vars(target)[name] = vars(target).get(name), patch
+
+
+def _detach(name: str, function: Callable, target: Any) -> None:
+    patch = vars(target).get(name)
+    if isinstance(patch, Patch) and patch.func is function:
+        del vars(target)[name]
+        vars(target).update({} if patch.previous is None else {name: patch.previous})
 
 
 @contextmanager
-def overridden(target: Any, **attributes: Any) -> Iterator[None]:
-    """Set instance attributes, which may shadow methods, until the block ends."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
+def patched(env: VecEnv, check: OutputCheck, masking: bool) -> Iterator[None]:
+    """Within the block, ``env`` steps faster and hides nothing that the replay buffer needs."""
+    base, normalizer = layers(env)[-1], unwrap_vec_normalize(env)
+    with ExitStack() as undo:
+
+        def patch(name: str, function: Callable, target: Any, *arguments: Any) -> None:
+            _attach(name, function, target, *arguments)
+            undo.callback(_detach, name, function, target)
+
+        for index in range(env.num_envs if masking and env.has_attr("action_masks") else 0):
+            call_on_env(env, index, partial(_attach, "step", _step_with_masks))
+            undo.callback(_detach_in_worker, env, index)
+        if isinstance(base, DummyVecEnv):
+            if type(base).step_wait is DummyVecEnv.step_wait and "step_wait" not in vars(base):
+                patch("step_wait", _step_dummy, base)
+            patch("reset", _announce_reset, base.envs[0].unwrapped, base.reset_infos)
+            # Monitor unpacks what it is given, and so would fail first, with a message that names no cause.
+            checked = next(layer for layer in layers(base.envs[0]) if not isinstance(layer, Monitor))
+            for name in ("reset", "step"):
+                patch(name, _check_once, checked, name)
+        if normalizer is not None:
+            patch("step_wait", _step_below_normalizer, normalizer.venv, check)
         yield
-    finally:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(before)
 
 
-class Hook:
-    """Stands in for one of an env's methods, as an instance attribute. A copy of the env gets its own."""
+def _detach_in_worker(env: VecEnv, index: int) -> None:
+    with suppress(EOFError, OSError, TypeError, ValueError):  # workers die on Ctrl-C, or are in mid-step
+        call_on_env(env, index, partial(_detach, "step", _step_with_masks))
 
-    method: ClassVar[str]
 
-    def __init__(self, env: gym.Env) -> None:
-        self.env = env
+def _step_with_masks(env: gym.Env, step: Callable, action: Any) -> tuple:
+    """Report the next state's masks before an automatic reset replaces them."""
+    result = step(action)
+    if not result[2]:  # a terminal state has no actions, and need not be able to say so
+        result[4][NEXT_KEY] = np.array(env.get_wrapper_attr("action_masks")())
+    return result
 
-    @classmethod
-    def attach(cls, env: gym.Env) -> None:
-        vars(env).setdefault(cls.method, cls(env))
 
-    @classmethod
-    def detach(cls, env: gym.Env) -> None:
-        if isinstance(vars(env).get(cls.method), cls):
-            delattr(env, cls.method)
+def _announce_reset(env: gym.Env, reset: Callable, reset_infos: list, *args: Any, **kwargs: Any) -> tuple:
+    """Make a reset that bypasses the VecEnv, as an ``EvalCallback(env)``'s does, look like one of its own."""
+    reset_infos[0] = dict(reset_infos[0])
+    return reset(*args, **kwargs)
+
+
+def _check_once(env: gym.Env, method: Callable, name: str, *args: Any, **kwargs: Any) -> tuple:
+    _detach(name, _check_once, env)
+    result = method(*args, **kwargs)
+    check_first_output(type(env.unwrapped).__name__, name, result, env.observation_space)
+    return result
+
+
+def _step_below_normalizer(venv: VecEnv, step_wait: Callable, check: OutputCheck) -> VecEnvStepReturn:
+    """VecNormalize overwrites terminal observations, and one NaN would stay in its statistics for good."""
+    obs, rewards, _, infos = result = step_wait()
+    check.rewards(rewards)
+    check.observations(obs)
+    for info in infos:
+        if "terminal_observation" in info:
+            info[RAW_FINAL_KEY] = info["terminal_observation"]
+    return result
+
+
+def _step_dummy(venv: Any, _: Callable) -> VecEnvStepReturn:
+    """``DummyVecEnv.step_wait``, whose deep copies take longer than a small env's step."""
+    infos = []
+    for index, env in enumerate(venv.envs):
+        obs, venv.buf_rews[index], terminated, truncated, info = env.step(venv.actions[index])
+        venv.buf_infos[index] = info
+        venv.buf_dones[index] = terminated or truncated
+        info["TimeLimit.truncated"] = truncated and not terminated
+        if terminated or truncated:
+            info["terminal_observation"] = obs
+        infos.append(
+            {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
+        )
+        if terminated or truncated:
+            obs, venv.reset_infos[index] = env.reset()
+        venv._save_obs(index, obs)
+    obs = {key: part.copy() for key, part in venv.buf_obs.items()}
+    return obs.get(None, obs), venv.buf_rews.copy(), venv.buf_dones.copy(), infos
 
 
 def call_on_env(venv: VecEnv, index: int, function: Callable[[gym.Env], Any]) -> Any:

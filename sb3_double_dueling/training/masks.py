@@ -5,26 +5,12 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_double_dueling.common.rules import as_flags
 from sb3_double_dueling.common.wrappers import layers
 
 INFO_KEY = "action_mask"
-
-
-def as_flags(masks: Any, n_actions: int) -> np.ndarray:
-    """``masks`` as booleans, with the actions on the last axis."""
-    array = np.asarray(masks)
-    if array.shape[-1:] != (n_actions,):
-        raise ValueError(
-            f"An action mask of shape {array.shape} does not fit {n_actions} actions. "
-            "Give one True or False per action."
-        )
-    flags = array.astype(bool)
-    if array.dtype != bool and not (flags == array).all():
-        raise ValueError(
-            f"An action mask holds {array[flags != array].tolist()[0]!r}. Give True or 1 for each legal "
-            "action, and False or 0 for the others: not values to add to Q, and not a list of actions."
-        )
-    return flags
+#: Where a step's info may hold what action_masks() gave before an automatic reset.
+NEXT_KEY = "next_action_masks"
 
 
 def as_masks(masks: Any, n_states: int, n_actions: int, required: bool = False) -> np.ndarray | None:
@@ -83,3 +69,15 @@ class MaskReader:
                 "after each reset and step. Add one, or use sb3_contrib.common.wrappers.ActionMasker."
             )
         return as_masks(masks, self.env.num_envs, self.n_actions)  # type: ignore[return-value]
+
+    def next_masks(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
+        """Note a step, and give the legal actions in the states that it led to: none where unknown."""
+        self.note_step(dones, infos)
+        masks = np.zeros((len(infos), self.n_actions), bool)
+        for index, info in enumerate(infos):
+            mask = info.pop(NEXT_KEY, None) if self.has_method else info.get(INFO_KEY)
+            if mask is None and self.has_method and not dones[index]:
+                mask = self.env.env_method("action_masks", indices=index)[0]
+            if mask is not None and (not dones[index] or info.get("TimeLimit.truncated")):
+                masks[index] = as_flags(mask, self.n_actions)
+        return masks

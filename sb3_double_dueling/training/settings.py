@@ -7,7 +7,7 @@ from typing import Annotated, Any, get_type_hints
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
 from sb3_double_dueling.common.rules import FRACTION, SWITCH, Rule, count, number
-from sb3_double_dueling.schedules import ExponentialSchedule
+from sb3_double_dueling.schedules import DefaultExploration, ExponentialSchedule
 
 
 def _is_schedule(value: Any) -> bool:
@@ -71,6 +71,21 @@ class Settings:
 
     def __post_init__(self) -> None:
         vars(self).update({name: rule.check(name, getattr(self, name)) for name, rule in RULES.items()})
+
+    def default_exploration(self) -> DefaultExploration:
+        fraction = max(self.exploration_fraction, 1e-12)  # SB3's schedule divides by it
+        return DefaultExploration(self.exploration_initial_eps, self.exploration_final_eps, fraction)
+
+    def epsilon(self, step: int, remaining: float) -> float:
+        """The chance of a random action at this step, with this share of the run to go."""
+        schedule = self.exploration_schedule or self.default_exploration()
+        return schedule.at_step(step) if isinstance(schedule, ExponentialSchedule) else schedule(remaining)
+
+    def beta(self, remaining: float) -> float:
+        """The exponent on the importance weights. By default it rises from 0.4 to 1."""
+        if self.priority_beta is None:
+            return 1 - 0.6 * remaining
+        return self.priority_beta(remaining) if callable(self.priority_beta) else self.priority_beta
 
 
 RULES: dict[str, Rule] = {

@@ -10,6 +10,7 @@ import platform
 import shutil
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,8 @@ import torch as th
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
-from sb3_double_dueling.acceleration.lowerings import DECOMPOSITIONS, Respelling
+from sb3_double_dueling.backends.lowerings import DECOMPOSITIONS, Respelling
 from sb3_double_dueling.common.files import atomic_write
-
-Program = Callable[[list[th.Tensor]], list[th.Tensor]]
 
 _OPTIONS = {
     "fallback_random": True,  # dropout and noise draw what they would draw eagerly
@@ -62,13 +61,21 @@ def _has_data_dependent_shape(node: th.fx.Node) -> bool:
     return th.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
 
 
-def compile_function(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> Program:
+def compile_function(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> Callable:
     """The computation that :func:`trace` records, for any tensors of the same shapes, strides and types."""
     graph = trace(function, tensors)
     path = cache_folder() / f"{_digest(graph, tensors)}.pt2"
-    if not path.exists():
+    if not _is_whole(path):
         _build(graph, [tensor.detach() for tensor in tensors], path)
     return th._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).run
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as package:
+            return package.testzip() is None
+    except Exception:  # it is missing, or damaged in one of the many ways that a zip can be
+        return False
 
 
 def _digest(graph: th.fx.GraphModule, tensors: list[th.Tensor]) -> str:

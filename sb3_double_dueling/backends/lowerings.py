@@ -26,7 +26,6 @@ def _tiny_affine(bias: th.Tensor, left: th.Tensor, right: th.Tensor, **scales: A
 DECOMPOSITIONS: dict[Any, Any] = {
     th.ops.aten.mm.default: _tiny_product,
     th.ops.aten.addmm.default: _tiny_affine,
-    th.ops.aten._foreach_norm.Scalar: lambda parts, *_, **__: [th.linalg.vector_norm(part) for part in parts],
 }
 
 

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import torch as th
 
-from sb3_double_dueling.acceleration.branches import Branches
+from sb3_double_dueling.backends.branches import Branches
 
 #: Lets cuDNN, cuBLAS and autograd do their lazy set-up, which must not be recorded.
 WARM_UP_CALLS = 3

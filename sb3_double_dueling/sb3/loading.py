@@ -3,10 +3,10 @@
 import torch as th
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_double_dueling.archive import Contents, reading
-from sb3_double_dueling.common.files import PathOrFile, open_to_load
+from sb3_double_dueling.common.files import PathOrFile
 from sb3_double_dueling.dqn import DoubleDuelingDQN
 from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
+from sb3_double_dueling.sb3.archive import opened
 
 
 def load_model(
@@ -18,10 +18,6 @@ def load_model(
     :param env: The env to go on with. A model that only predicts needs none.
     :param device: Where the networks go.
     """
-    with open_to_load(path, ".zip") as file, reading(path, "a saved model"):
-        has_quantiles = Contents(file, path).has_quantiles
-    return (
-        DoubleDuelingQRDQN.load(path, env, device)
-        if has_quantiles
-        else DoubleDuelingDQN.load(path, env, device)
-    )
+    with opened(path, ".zip", "a saved model") as archive:
+        cls = DoubleDuelingQRDQN if archive.has_quantiles else DoubleDuelingDQN
+    return cls.load(path, env, device)

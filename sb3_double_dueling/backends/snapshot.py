@@ -1,0 +1,111 @@
+"""What a capture takes for granted about some modules and their optimizer."""
+
+import inspect
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch as th
+from torch import nn
+
+# Their forward passes depend on nothing but their attributes.
+_KNOWN_PACKAGES = ("torch", "stable_baselines3", "sb3_contrib", "sb3_double_dueling")
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def _is_known(code: Any) -> bool:
+    return str(getattr(code, "__module__", None)).partition(".")[0] in _KNOWN_PACKAGES
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    items = vars(module).items()
+    return {name: value for name, value in items if name not in _BOOKKEEPING and not th.is_tensor(value)}
+
+
+def hooks(kind: type, *owners: object) -> list[dict[Any, Any]]:
+    """The dicts in which torch keeps hooks on passes and steps: of these owners, and of all of their kind."""
+    items = [item for owner in (*owners, inspect.getmodule(kind)) for item in vars(owner).items()]
+    return [part for name, part in items if name.endswith("_hooks") and "state_dict" not in name]
+
+
+class Snapshot:
+    """SB3 lets any code edit a model's layers and optimizer, so one comparison tells whether it did."""
+
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self._modules = [module for root in roots for module in root.modules()]
+        self._hooks = hooks(nn.Module, *self._modules)
+        self._optimizers: list[th.optim.Optimizer] = []
+        self._dicts = [
+            part
+            for module in self._modules
+            for part in (vars(module), *vars(module).values())
+            if isinstance(part, dict) and part
+        ]
+        self._copies = [dict(part) for part in self._dicts]
+        found = dict.fromkeys(value for part in self._dicts for value in part.values() if th.is_tensor(value))
+        #: Parameters, buffers and tensor attributes. The first is a parameter, so it is on the nets' device.
+        self.tensors = sorted(found, key=lambda tensor: not isinstance(tensor, nn.Parameter))
+        self._dense = [tensor for tensor in self.tensors if tensor.layout is th.strided]
+        # Holding the memory keeps its address from being reused, and a CUDA graph from reading freed memory.
+        self._memory = [tensor.detach() for tensor in self._dense]
+        self._seen = self._look()
+
+    def add(self, optimizer: th.optim.Optimizer) -> None:
+        """Cover an optimizer too, if a capture does its work."""
+        self._optimizers.append(optimizer)
+        self._hooks += hooks(th.optim.Optimizer, optimizer)
+        self._held = [dict(state) for state in optimizer.state.values()]  # so that no id is reused
+        self._seen = self._look()
+
+    def _look(self) -> tuple[Any, ...]:
+        return (
+            [(tensor.data_ptr(), tensor.requires_grad) for tensor in self._dense],
+            [dict(group, lr=None, params=None) for each in self._optimizers for group in each.param_groups],
+            [
+                id(part)
+                for each in self._optimizers
+                for state in each.state.values()
+                for part in state.values()
+            ],
+            ["step" in vars(each) for each in self._optimizers],
+            self._has_hooks(),
+            th.get_num_threads(),
+        )
+
+    def _has_hooks(self) -> bool:
+        return any(self._hooks) or any(
+            tensor._backward_hooks or tensor._post_accumulate_grad_hooks for tensor in self._dense
+        )
+
+    def moved(self) -> bool:
+        """A quick part of :meth:`changed`: whether the weights were put in other memory."""
+        return self._dense[0].data_ptr() != self._seen[0][0][0]
+
+    def changed(self) -> bool:
+        try:
+            return self._dicts != self._copies or self._look() != self._seen
+        except (RuntimeError, ValueError):  # a tensor or array was replaced, so == compared its elements
+            return True
+
+    def obstacle(self) -> str | None:
+        """Why no capture could do all that the modules do."""
+        if self._has_hooks():
+            return "the network has hooks"
+        is_script = any(isinstance(module, th.jit.ScriptModule) for module in self._modules)
+        if is_script or len(self._dense) < len(self.tensors):
+            return "the network holds a sparse tensor or TorchScript"
+        return None
+
+    def custom_code(self) -> str | None:
+        """The name of a module whose code is not known, and so may read state that a capture would fix."""
+        for module in self._modules:
+            code = [type(module), module.forward, *filter(callable, _settings(module).values())]
+            if not all(map(_is_known, code)):
+                return type(module).__name__
+        return None
+
+    def description(self) -> Hashable:
+        """Equal for modules of known code that compute the same function of their tensors."""
+        layers = [(type(module), repr(_settings(module)), *module._modules) for module in self._modules]
+        return *layers, *[
+            (part.shape, part.stride(), part.dtype, part.requires_grad) for part in self.tensors
+        ]

@@ -1,0 +1,227 @@
+"""The owner of the weights, the target and the optimizer. It knows no env, logger or buffer."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.utils import polyak_update
+from torch import nn
+
+from sb3_double_dueling import td
+from sb3_double_dueling.backends import Accelerator, Backend
+from sb3_double_dueling.backends.snapshot import Snapshot
+from sb3_double_dueling.common.trees import Arrays, Tensors, for_each, leaves
+from sb3_double_dueling.heads import noise
+from sb3_double_dueling.training.adam import Adam, Moments, pieces, take_over, use_fused_kernel
+from sb3_double_dueling.training.settings import Settings
+from sb3_double_dueling.training.update import Inputs, Scalars, Structure, gradients, update
+
+# In units of the time that capturing saves on one update. Compiling takes about 30 s and saves a small
+# net about 1.1 ms an update and a sixth of that a step. Recording a CUDA graph takes up to half a
+# second, and saves about 3 ms an update.
+BREAK_EVEN = {"cpu": 24_000, "cuda": 200}
+STEPS_PER_UPDATE_SAVED = 6
+
+
+class Learner:
+    """Runs the update and the greedy choice, through a capture of each where that is safe and pays.
+
+    Call :meth:`use` first, and again whenever other code may have changed one of its arguments.
+    """
+
+    def __init__(self) -> None:
+        #: Whether the run is long enough for ``compile="auto"``. None until :meth:`plan`.
+        self.pays: bool | None = None
+        self._backend = Backend("eager", "nothing has been trained yet")
+        self._accelerator, self._captures = Accelerator(), False
+        self._source: tuple[Any, ...] = ()
+        self._work_done = 0.0
+        self._unread: list[th.Tensor] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Learner, (), {"pays": self.pays}  # a copy makes its own captures
+
+    @property
+    def backend(self) -> Backend:
+        failure = self._captures and self._accelerator.failure
+        return Backend("eager", failure) if failure else self._backend
+
+    def plan(self, device: th.device, n_updates: float, n_steps: float = 0) -> None:
+        """Decide whether capturing pays. Earlier work counts too, so a loop of short runs does at last."""
+        work = self._work_done + n_updates + n_steps / STEPS_PER_UPDATE_SAVED
+        self.pays = work >= BREAK_EVEN.get(device.type, math.inf)
+
+    def use(self, structure: Structure, optimizer: th.optim.Optimizer, settings: Settings) -> None:
+        """Work with these as they are now. The weights are the networks' own."""
+        for net in (structure.online, structure.target):
+            if net.training:
+                net.eval()
+        use_fused_kernel(optimizer)
+        source = (structure, optimizer, settings.double, settings.compile, self.pays)
+        if source != self._source or (self._captures and self._accelerator.snapshot.changed()):
+            self._source, self._optimizer = source, optimizer
+            self._structure = structure._replace(own_weights=True)
+            self._set_up(settings)
+        elif not self._captures:
+            self._find_weights()
+        self._settings, clip = settings, settings.max_grad_norm
+        if self._filled != (values := (float(optimizer.param_groups[0]["lr"]), clip)):
+            self._filled = values
+            self._scalars.rate.fill_(values[0])
+            self._scalars.clip.fill_(math.inf if clip is None else clip)
+
+    def _find_weights(self) -> None:
+        online = self._structure.online
+        self._weights: dict[str, th.Tensor] = {}
+        for name, weight in online.named_parameters():
+            if weight.requires_grad:
+                self._weights[name] = weight
+            else:
+                weight.grad = None  # or the optimizer would go on applying its last gradient
+        self._statistics = running_statistics(online)
+
+    def _set_up(self, settings: Settings) -> None:
+        online, _, objective = modules = self._structure[:3]
+        self._device = next(online.parameters()).device
+        objective.to(self._device)
+        self._find_weights()
+        returns = getattr(getattr(online, "scaler", None), "returns", None)
+        # Tensors, so that a captured update sees their later values.
+        rate, clip = (th.zeros((), device=self._device) for _ in range(2))
+        self._scalars = Scalars(rate, clip, settings.double, returns and returns.scale)
+        self._filled: tuple[Any, ...] = ()
+        self._actors: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
+        self._backend, snapshot = self._choose(settings.compile, modules)
+        self._captures, self._adam = snapshot is not None, None
+        if snapshot is not None:
+            self._accelerator.start(snapshot)
+            self._state = [*snapshot.tensors, rate, clip]
+            self._adam = take_over(self._optimizer, list(self._weights.values()))
+            if self._adam is not None:
+                snapshot.add(self._optimizer)
+                self._gradient = th.zeros_like(self._adam[1].mean)
+                self._state += [*self._adam[1], self._gradient]
+                self._gradients = pieces(self._gradient, list(self._weights.values()))
+
+    def _choose(self, compile: bool | str, modules: Sequence[nn.Module]) -> tuple[Backend, Snapshot | None]:
+        if compile is False:
+            return Backend("eager", "compile=False"), None
+        if compile == "auto" and not self.pays:
+            return Backend("eager", "the run is too short to repay compiling"), None
+        snapshot = Snapshot(modules)
+        if compile == "auto" and (name := snapshot.custom_code()):
+            return Backend("eager", f"{name} is custom code, which only compile=True captures"), None
+        reason = "the run is long enough to repay it" if compile == "auto" else "compile=True"
+        return Backend("compiled" if self._device.type == "cpu" else "cuda graph", reason), snapshot
+
+    def update(self, batch: td.Batch) -> th.Tensor:
+        """Take one gradient step, unless the gradient is not finite. Return each sample's TD error."""
+        adam, call = self._adam, None
+        if self._captures:
+            name = (*self._structure[3:], self._scalars.double, adam and adam[0])
+            call = self._accelerator.bind(name, partial(self._step, adam), batch, self._state)
+        metrics, errors, *gradient = call() if call else self._step(None, *self._on_device(batch))
+        self._unread.append(metrics if metrics.is_cpu else metrics.clone())
+        self._work_done += 1
+        weights = [self._weights[name] for name in self._trained]
+        if len(weights) < len(self._weights):
+            self._optimizer.zero_grad()
+        for weight, part in zip(
+            weights, pieces(gradient[0], weights) if gradient else self._gradients, strict=True
+        ):
+            weight.grad = part
+        if gradient and math.isfinite(metrics.tolist()[self._metric_names.index("grad_norm")]):
+            self._optimizer.step()
+        return errors
+
+    def _step(self, adam: tuple[Adam, Moments] | None, *fields: Any) -> list[th.Tensor]:
+        """Run the pure update and keep its results. Without ``adam``, the last output is the gradient."""
+        inputs = Inputs({}, td.Batch(*fields), self._scalars)
+        statistics = [buffer.clone() for buffer in self._statistics]
+        if adam is None:
+            gradient, self._trained, report = gradients(self._weights, self._structure, inputs)
+            changes = []
+        else:
+            weights, moments, gradient, report = update(
+                self._weights, adam[1], adam[0], self._structure, inputs
+            )
+            self._trained = list(weights)
+            olds, news = (
+                [*self._weights.values(), *adam[1], self._gradient],
+                [*weights.values(), *moments, gradient],
+            )
+            changes = list(zip(olds, news, strict=True))
+        for buffer, before in zip(self._statistics, statistics, strict=True):
+            changes.append((buffer, th.where(report.metrics["grad_norm"].isfinite(), buffer, before)))
+        for old, new in changes:
+            old.detach().copy_(new)
+        self._metric_names = list(report.metrics)
+        return [th.stack(list(report.metrics.values())), report.errors, *([gradient] if adam is None else [])]
+
+    def _on_device(self, parts: Sequence[Any]) -> Sequence[Any]:
+        if self._device.type == "cpu":
+            return parts
+        return [for_each(lambda tensor: tensor.to(self._device), part) for part in parts]
+
+    def read_metrics(self) -> dict[str, float]:
+        """The mean of each metric over the updates since the last call. It waits for the device."""
+        rows, self._unread = self._unread, []
+        if not rows:
+            return {}
+        means = rows[0] if len(rows) == 1 else th.stack(rows).mean(dim=0)
+        return dict(zip(self._metric_names, means.tolist(), strict=True))
+
+    def update_target(self, tau: float) -> None:
+        """Move the target network this share of the way to the online one."""
+        online, target = self._structure[:2]
+        polyak_update(online.parameters(), target.parameters(), tau)
+        polyak_update(running_statistics(online), running_statistics(target), 1.0)
+
+    def act(self, observations: Arrays, masks: np.ndarray | None, first_action: int = 0) -> np.ndarray:
+        """The best legal action for each of a training env's observations, with any noise."""
+        online = self._structure.online
+        if online.training or (self._captures and self._accelerator.snapshot.moved()):
+            self.use(self._source[0], self._optimizer, self._settings)
+        self._work_done += 1 / STEPS_PER_UPDATE_SAVED
+        key = (masks is None, *[part.dtype for part in leaves(observations)])
+        if key not in self._actors:
+            self._actors[key] = self._actor(observations, masks)
+        columns = self._actors[key](observations, masks)
+        return columns + first_action if first_action else columns
+
+    def _actor(self, observations: Arrays, masks: np.ndarray | None) -> Callable[..., np.ndarray]:
+        """Act through arrays that are refilled, which is quicker than making tensors at each step."""
+        staged, staged_masks = arrays = [for_each(np.ndarray.copy, part) for part in (observations, masks)]
+        tensors = [for_each(th.from_numpy, part) for part in arrays]
+        choose, call = partial(greedy, self._structure.online, self._settings.noisy), None
+        if self._captures:
+            state = Snapshot([self._structure.online]).tensors
+            call = self._accelerator.bind("act", lambda *parts: [choose(*parts)], tensors, state, True)
+        run = call or (lambda: [choose(*self._on_device(tensors))])
+
+        def act(observations: Any, masks: np.ndarray | None) -> np.ndarray:
+            if isinstance(staged, dict):
+                for key, array in staged.items():
+                    array[...] = observations[key]
+            else:
+                staged[...] = observations
+            if masks is not None:
+                staged_masks[...] = masks
+            return np.array(run()[0].tolist())
+
+        return act
+
+
+def greedy(net: nn.Module, noisy: bool, observations: Tensors, masks: th.Tensor | None) -> th.Tensor:
+    """The best legal column of Q for each observation."""
+    with th.no_grad(), noise() if noisy else nullcontext():
+        return td.greedy_actions(td.as_values(net(observations)), masks)
+
+
+def running_statistics(net: nn.Module) -> list[th.Tensor]:
+    """Those of BatchNorm layers."""
+    return [buffer for name, buffer in net.named_buffers() if "running_" in name]
