@@ -1,26 +1,33 @@
 """A trained network with all that it needs to act on what an env gives."""
 
 import os
-from copy import deepcopy
-from typing import IO, Any
+from copy import copy, deepcopy
+from importlib.util import find_spec
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from torch import nn
 
+import sb3_double_dueling
 from sb3_double_dueling import td
-from sb3_double_dueling.common.trees import Arrays, Tensors, by_key, from_keys
+from sb3_double_dueling.common.files import PathOrFile, atomic_write
+from sb3_double_dueling.common.trees import Arrays, Tensors, by_key, for_each, from_keys
 from sb3_double_dueling.training.masks import as_masks
 from sb3_double_dueling.training.preprocessing import Preprocessing
+
+#: For each shape that a raw observation may have: whether to transpose it, and the axis to stack it on.
+Layouts = dict[tuple[int, ...], tuple[bool, int]]
 
 
 class Agent(nn.Module):
     """The greedy policy of a DQN or QR-DQN, frozen, with its statistics and frame stack inside.
 
-    Get one from :meth:`load` or ``model.agent()``. Gymnasium wrappers stay outside: they are part of the env.
+    Get one from :meth:`load` or ``model.agent()``. Other wrappers stay outside: they are part of the env.
 
     :param model: Ours or stock. The agent keeps a copy of its network.
     :param preprocessing: By default, that of the model's env or file.
@@ -28,85 +35,208 @@ class Agent(nn.Module):
 
     def __init__(self, model: OffPolicyAlgorithm, preprocessing: Preprocessing | None = None) -> None:
         super().__init__()
-        policy: Any = model.policy
-        self.network = deepcopy(policy.q_net if hasattr(policy, "q_net") else policy.quantile_net)
-        self.preprocessing = (
-            preprocessing or getattr(model, "preprocessing", None) or Preprocessing.of(model.env)
-        )
-        self._normalizer = self.preprocessing.normalizer()
-        self.action_space: spaces.Discrete = model.action_space  # type: ignore[assignment]
-        self.device, self.gamma = model.device, model.gamma
+        network = getattr(model.policy, "q_net", None) or model.policy.get_submodule("quantile_net")
+        # A layer may keep its last output, which cannot be copied while it is part of a graph.
+        kept = [value for layer in network.modules() for value in vars(layer).values() if th.is_tensor(value)]
+        self.network = deepcopy(network, {id(value): value.detach().clone() for value in kept})
+        self.device = th.device("cpu") if model.device.type == "mps" else model.device  # it has no float64
+        self.action_space: gym.spaces.Discrete = model.action_space  # type: ignore[assignment]
+        self.gamma = model.gamma
         self.dueling: bool = getattr(model, "dueling", False)
         self.action_masking: bool = getattr(model, "action_masking", False)
-        self._spaces = by_key(model.observation_space)
-        self.requires_grad_(False).eval().reset()
+        #: Whether Q takes a truncation for the end of the return.
+        self.finite_horizon = not model.replay_buffer_kwargs.get("handle_timeout_termination", True)
+        #: The spaces of what the network takes, after preprocessing.
+        self.inputs: dict[str, Any] = by_key(model.observation_space)
+        self.to(self.device).requires_grad_(False).eval()
+        self._configure(preprocessing or Preprocessing.of_model(model))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str] | IO[bytes], env: VecEnv | None = None) -> "Agent":
+    def load(cls, path: PathOrFile, env: VecEnv | None = None) -> "Agent":
         """Open a model file of ours, of SB3's ``DQN`` or of sb3-contrib's ``QRDQN``, on the CPU.
 
         :param env: For a file that does not record its Vec wrappers, an env wrapped as in training.
         """
-        from sb3_double_dueling.loading import load_model
+        return cls(sb3_double_dueling.load_model(path, env, "cpu"))
 
-        return cls(load_model(path, env, "cpu"))  # type: ignore[arg-type]
+    def with_preprocessing(self, preprocessing: Preprocessing) -> "Agent":
+        """An agent with the same network, other preprocessing, and a frame stack of its own."""
+        other = copy(self)
+        other._configure(preprocessing)
+        return other
+
+    def _configure(self, steps: Preprocessing) -> None:
+        self.preprocessing = steps
+        self._layouts = {key: _layouts(key, space, steps) for key, space in self.inputs.items()}
+        self._statistics: dict[str, tuple[th.Tensor, th.Tensor, float]] = {}
+        if (normalizer := steps.normalizer()) is not None and normalizer.norm_obs:
+            if type(normalizer).normalize_obs is not VecNormalize.normalize_obs:
+                raise ValueError(f"An Agent cannot do what {type(normalizer).__name__} does. Use predict().")
+            shapes = {key: part.mean.shape for key, part in by_key(normalizer.obs_rms).items()}
+            if not shapes.items() <= {key: space.shape for key, space in self.inputs.items()}.items():
+                raise ValueError(
+                    f"The VecNormalize statistics are for observations of shape {from_keys(shapes)}, which "
+                    "this model does not take. Give those of its training."
+                )
+            for key, part in by_key(normalizer.obs_rms).items():
+                moments = th.tensor(np.array([part.mean, np.sqrt(part.var + normalizer.epsilon)]))
+                self._statistics[key] = (*moments.to(self.device), normalizer.clip_obs)
+        self.reset()
 
     def forward(
-        self, obs: Tensors, mask: th.Tensor | None = None, stack: Tensors | None = None
+        self, obs: Tensors, mask: th.Tensor | None = None, state: Tensors | None = None
     ) -> tuple[th.Tensor, th.Tensor, Tensors]:
-        """The action and the Q-values for a batch of raw observations, and the ``stack`` for the next call.
+        """The actions and the Q-values for a batch of observations, and the ``state`` for the next call.
 
-        :param stack: The frames so far. An episode starts with None, or with zeros.
+        :param state: The frames so far. An episode starts with None, or with zeros.
         """
-        steps, frames = self.preprocessing, {}
+        n_stack, frames = self.preprocessing.n_stack, {}
         for key, part in by_key(obs).items():
-            part = part.permute(0, 3, 1, 2) if key in steps.transposed else part
-            if steps.n_stack > 1:
-                axis = steps.stack_axes[key] % (part.dim() - 1) + 1
-                older = by_key(stack)[key] if stack is not None else th.cat([0 * part] * steps.n_stack, axis)
-                part = th.cat([*older.chunk(steps.n_stack, axis)[1:], part], axis)
+            transposed, axis = self._layouts[key][tuple(part.shape[1:])]
+            part = part.permute(0, 3, 1, 2) if transposed else part
+            if n_stack > 1:
+                axis = axis % (part.dim() - 1) + 1
+                older = (
+                    [th.zeros_like(part)] * n_stack
+                    if state is None
+                    else by_key(state)[key].chunk(n_stack, axis)
+                )
+                part = th.cat([*older[1:], part], axis)
             frames[key] = part
-        values = td.as_values(self.network(from_keys(frames | self._normalized(frames))))
+        normalized = {
+            key: ((frames[key] - mean) / deviation).clamp(-clip, clip).float()
+            for key, (mean, deviation, clip) in self._statistics.items()
+        }
+        values = td.as_values(self.network(from_keys(frames | normalized)))
         actions = td.greedy_actions(values, mask) + int(self.action_space.start)
         return actions, td.expectation(values), from_keys(frames)
 
-    def _normalized(self, frames: dict[str, th.Tensor]) -> dict[str, th.Tensor]:
-        normalizer, parts = self._normalizer, {}
-        if normalizer is not None and normalizer.norm_obs:
-            for key, running in by_key(normalizer.obs_rms).items():
-                mean, variance = (th.as_tensor(x, device=self.device) for x in (running.mean, running.var))
-                scaled = (frames[key] - mean) / (variance + normalizer.epsilon).sqrt()
-                parts[key] = scaled.clamp(-normalizer.clip_obs, normalizer.clip_obs).float()
-        return parts
-
     def reset(self) -> None:
         """Forget the frames so far. Call it when an episode starts."""
-        self._stack: Tensors | None = None
+        self._state: Tensors | None = None
 
     def act(self, obs: Any, mask: Any = None) -> int:
         """The best legal action for one observation, as the env gave it.
 
         :param mask: True for each legal action. A model that was trained with masks needs it.
         """
-        batch = from_keys({key: np.asarray(part)[None] for key, part in by_key(obs).items()})
-        return int(self.step(batch, mask)[0][0])
+        if isinstance(obs, tuple) and isinstance(obs[-1], dict):
+            raise ValueError("Pass the observation alone: reset() and step() return it first in a tuple.")
+        batch = from_keys({key: np.asarray(part)[None] for key, part in self._parts(obs).items()})
+        for key, space in self.inputs.items():
+            if (
+                isinstance(space, gym.spaces.Discrete)
+                and not 0 <= by_key(batch)[key].max() - space.start < space.n
+            ):
+                raise ValueError(f"The observation {obs!r} is not in {space}.")
+        return int(self._step(batch, mask)[0][0])
 
     def step(
-        self, observations: Arrays, masks: Any = None, starts: np.ndarray | None = None
+        self, observations: Arrays, masks: Any = None, starts: Any = None, rows: list[int] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions and the Q-values for one step of several envs.
 
-        :param starts: True for each env whose episode has just begun.
+        :param starts: True for each env whose episode has just begun, as a VecEnv's ``dones`` are.
+        :param rows: If some envs have dropped out, the rows that the others had in the last step.
         """
-        if self.preprocessing.extracted is not None:
-            observations = observations[self.preprocessing.extracted]
-        parts = {key: th.tensor(by_key(observations)[key], device=self.device) for key in self._spaces}
-        n_states = len(next(iter(parts.values())))
-        masks = as_masks(masks, n_states, int(self.action_space.n), self.action_masking)
-        if starts is not None and self._stack is not None:
-            for frames in by_key(self._stack).values():
-                frames[starts] = 0
-        with th.no_grad():
-            mask = None if masks is None else th.as_tensor(masks, device=self.device)
-            actions, q_values, self._stack = self(from_keys(parts), mask, self._stack)
+        if self._state is not None and rows is not None:
+            self._state = for_each(lambda frames: frames[rows], self._state)
+        if self._state is not None and starts is not None:
+            for frames in by_key(self._state).values():
+                frames[np.asarray(starts, bool)] = 0
+        return self._step(from_keys(self._parts(observations)), masks)
+
+    @th.no_grad()
+    def _step(self, observations: Arrays, masks: Any) -> tuple[np.ndarray, np.ndarray]:
+        parts = {}
+        for key, part in by_key(observations).items():
+            # A copy in the space's own type, as a VecEnv makes it.
+            parts[key] = th.from_numpy(np.array(part, self.inputs[key].dtype, order="C")).to(self.device)
+            self._check_shape(key, tuple(parts[key].shape[1:]))
+        masks = as_masks(masks, len(parts[key]), int(self.action_space.n), self.action_masking)
+        mask = None if masks is None else th.as_tensor(masks, device=self.device)
+        actions, q_values, state = self(from_keys(parts), mask, self._state)
+        self._state = state if self.preprocessing.n_stack > 1 else None
         return actions.numpy(force=True), q_values.numpy(force=True)
+
+    def _parts(self, obs: Any) -> dict[str, Any]:
+        """The parts that the network takes, of an observation or of its space."""
+        parts, names = by_key(obs), {key: self.preprocessing.extracted or key for key in self.inputs}
+        if not parts.keys() >= set(names.values()):
+            wanted = "an array" if "" in names.values() else f"a dict with the keys {list(names.values())}"
+            raise ValueError(f"This model's observation_space holds {wanted}, not {repr(obs)[:200]}.")
+        return {key: parts[name] for key, name in names.items()}
+
+    def _check_shape(self, key: str, shape: tuple[int, ...] | None) -> None:
+        if shape not in self._layouts[key]:
+            raise ValueError(
+                f"This model's observation_space has {key or 'observations'} of shape "
+                f"{next(iter(self._layouts[key]), None)}, not {shape}. Give what one env gives, wrapped as "
+                "in training. A file of stock SB3 does not record its VecFrameStack."
+            )
+
+    def check_env(self, env: gym.Env | VecEnv) -> None:
+        """Raise a ValueError unless the env's spaces fit."""
+        for key, space in self._parts(env.observation_space).items():
+            self._check_shape(key, space.shape)
+            own = self.inputs[key]
+            if isinstance(space, gym.spaces.Box) and isinstance(own, gym.spaces.Box):
+                # Neither stacking nor transposing changes which bounds occur. Normalising an image does.
+                bounds = (np.unique([box.low, box.high]) for box in (space, own))
+                fits = np.array_equal(*bounds) or (key in self._statistics and is_image_space(space))
+            else:
+                fits = space == own
+            if not fits:
+                raise ValueError(f"This model's observation_space has {own}, not {space}.")
+        if env.action_space != self.action_space:
+            raise ValueError(f"This model's action_space is {self.action_space}, not {env.action_space}.")
+
+    def export(self, path: str | os.PathLike[str], observation_space: gym.Space | None = None) -> None:
+        """Write one ONNX file, for batches of any size.
+
+        It takes ``obs``, and ``mask`` if the model is masked, and gives ``action`` and ``q``. With a frame
+        stack it also takes ``state`` and gives ``next_state``. A Dict's parts are ``obs_<key>`` and so on.
+
+        :param observation_space: The env's, if the model's file does not record the layout of its images.
+        """
+        if not all(map(find_spec, ("onnx", "onnxscript"))):
+            raise ValueError('Export needs ONNX. Install it with: pip install "sb3-double-dueling[onnx]"')
+        obs = {}
+        for key, space in (self._parts(observation_space) if observation_space else self.inputs).items():
+            shape = space.shape if observation_space else next(iter(self._layouts[key]))
+            self._check_shape(key, shape)
+            obs[key] = th.as_tensor(np.zeros((2, *shape), space.dtype) + getattr(space, "start", False))
+        agent = deepcopy(self).cpu()
+        agent.device = th.device("cpu")
+        agent._configure(self.preprocessing)
+        inputs = {"obs": obs}
+        if self.action_masking:
+            inputs["mask"] = {"": th.ones(2, int(self.action_space.n), dtype=th.bool)}
+        if self.preprocessing.n_stack > 1:
+            inputs["state"] = by_key(agent(from_keys(obs))[2])
+        names = [f"{name}_{key}" if key else name for name, parts in inputs.items() for key in parts]
+        if "state" not in inputs:  # then the state is no output
+            agent.register_forward_hook(lambda _module, _inputs, outputs: outputs[:2])
+        example = {name: from_keys(parts) for name, parts in inputs.items()}
+        batch = {
+            name: for_each(lambda _: {0: th.export.Dim.DYNAMIC}, parts) for name, parts in example.items()
+        }
+        outputs = ["action", "q", *(f"next_{name}" for name in names if name.startswith("state"))]
+        options = {"input_names": names, "output_names": outputs, "dynamo": True, "verbose": False}
+        program: Any = th.onnx.export(agent, kwargs=example, dynamic_shapes=batch, **options)  # type: ignore[arg-type]
+        with atomic_write(path) as file:
+            file.write(program.model_proto.SerializeToString())
+
+
+def _layouts(key: str, space: gym.Space, steps: Preprocessing) -> Layouts:
+    """The recorded layout, and then the others that give ``space``: not every file records one."""
+    is_image, found = is_image_space(space), {}
+    recorded = (key in steps.transposed, steps.stack_axes.get(key, 0 if is_image else -1))
+    for transposed, axis in [recorded, (is_image, 0), (False, 0), (False, -1)]:
+        shape = list(space.shape or ())
+        if shape:
+            shape[axis], rest = divmod(shape[axis], steps.n_stack)
+            if rest:
+                continue
+        found.setdefault(tuple(shape[1:] + shape[:1] if transposed else shape), (transposed, axis))
+    return found

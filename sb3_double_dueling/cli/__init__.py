@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -12,7 +13,11 @@ from sb3_double_dueling import __version__
 
 PROGRAM = "sb3-double-dueling"
 # Each is a module here, with a docstring for its help, `add_arguments(parser)` and `run(args)`.
-COMMANDS = ("train", "gap", "watch", "ablate", "report", "zoo")
+COMMANDS = ("train", "gap", "watch", "export", "ablate", "report", "zoo")
+_LIBRARIES = sys.stdlib_module_names | {
+    *("sb3_double_dueling", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium", "ale_py", "minatar"),
+    *("torch", "numpy", "pandas", "matplotlib", "PIL", "yaml", "cloudpickle", "tensorboard", "optuna"),
+}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -28,6 +33,16 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def is_from_user_code(error: BaseException | None) -> bool:
+    """Whether an error, or one that caused it, passed through code that is not ours or a library's."""
+    if error is None:
+        return False
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if {module.partition(".")[0] for module in modules} - _LIBRARIES:
+        return True
+    return is_from_user_code(error.__cause__ if error.__suppress_context__ else error.__context__)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code.
 
@@ -40,6 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return args.run(args)
     # NotImplementedError is how SB3 refuses an observation space.
     except (ValueError, OSError, NotImplementedError, DependencyNotInstalled) as error:
+        if is_from_user_code(error):
+            raise
         print(f"{PROGRAM} {args.command}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

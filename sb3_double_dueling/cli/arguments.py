@@ -1,25 +1,22 @@
-"""Options that ``train``, ``gap`` and ``watch`` share."""
+"""Options that several commands share."""
 
 import argparse
 import re
 from collections.abc import Callable
-from itertools import chain, count
 from pathlib import Path
 
 from sb3_double_dueling.cli.options import add_config_arguments
-
-# The gap plays this many streams by default. With an env for each, they share every network pass.
-GAP_ENVS = 10
+from sb3_double_dueling.common.rules import count
 
 
 def whole_number(low: int, high: int = 10**12) -> Callable[[str], int]:
     """An argparse type that takes 100000, 100_000 and 1e5 alike."""
+    rule = count(low, high)
 
     def number(text: str) -> int:
-        value = float(text)
-        if not value.is_integer() or not low <= value <= high:
-            raise argparse.ArgumentTypeError(f"give a whole number from {low} to {high:,}, not {text!r}")
-        return int(value)
+        if not rule.accepts(float(text)):
+            raise argparse.ArgumentTypeError(f"give {rule.expected}, not {text!r}")
+        return int(float(text))
 
     return number
 
@@ -43,7 +40,7 @@ def device(text: str) -> str:
 
 
 def add_saved_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the options that ``SavedAgent.open`` reads."""
+    """Add the options that ``SavedModel.open`` reads."""
     parser.add_argument("model", type=user_path, help="a .zip of ours, DQN's or QRDQN's, or a run folder")
     parser.add_argument("env", nargs="?", help="an env id (default: the one that the model was trained on)")
     parser.add_argument("--seed", type=seed_number, default=0, help="the env's seed (default: 0)")
@@ -72,9 +69,3 @@ def folder_name(env_id: str) -> str:
 def user_path(text: str) -> Path:
     """An argparse type. Shells leave the ``~`` of ``--out=~/runs`` as it is."""
     return Path(text).expanduser()
-
-
-def unused_path(path: Path) -> Path:
-    """``path``, or the first of ``name_2``, ``name_3``, ... that is free."""
-    numbered = (path.with_stem(f"{path.stem}_{number}") for number in count(2))
-    return next(candidate for candidate in chain([path], numbered) if not candidate.exists())

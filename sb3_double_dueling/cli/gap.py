@@ -1,58 +1,45 @@
 """Say whether a saved model overestimates its returns, and plot predicted against realized."""
 
 import argparse
-from functools import partial
+from contextlib import closing
+from itertools import count
 
-from sb3_double_dueling.cli.arguments import (
-    GAP_ENVS,
-    add_saved_model_arguments,
-    check_output,
-    unused_path,
-    user_path,
-    whole_number,
-)
+from sb3_double_dueling.cli.arguments import add_saved_model_arguments, check_output, user_path, whole_number
+from sb3_double_dueling.gap.result import N_STREAMS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_saved_model_arguments(parser)
-    parser.add_argument(
-        "--plot",
-        type=user_path,
-        metavar="FILE",
-        help="a .png, .svg or .pdf (default: a new .png beside the model)",
-    )
+    formats = "a .png, .svg or .pdf (default: a new .png beside the model)"
+    parser.add_argument("--plot", type=user_path, metavar="FILE", help=formats)
     # Only what the user gives is passed on, so that the defaults stay the estimator's.
     group = parser.add_argument_group("measurement", argument_default=argparse.SUPPRESS)
     number = whole_number(1)
-    group.add_argument(
-        "--n-streams",
-        type=number,
-        metavar="N",
-        help=f"more narrow the interval; rounded up to a multiple of {GAP_ENVS}",
-    )
+    group.add_argument("--n-streams", type=number, metavar="N", help="more narrow the interval")
     group.add_argument("--n-states", type=number, metavar="N", help="states scored in each stream")
     group.add_argument("--max-steps", type=number, metavar="N", help="the most env steps to spend")
     group.add_argument("--epsilon", type=float, help="the chance of a random action")
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_double_dueling.cli.saved import SavedAgent
+    from sb3_double_dueling.cli.saved import SavedModel
     from sb3_double_dueling.common.files import atomic_write
     from sb3_double_dueling.gap import measure_prediction_gap
     from sb3_double_dueling.gap.plot import calibration_figure
 
     if args.plot:
         check_output(args.plot, (".png", ".svg", ".pdf"), args.force)
-    agent = SavedAgent.open(args)
-    print(f"Measuring on {agent.describe_env()}")
-    settings = {
-        key: vars(args)[key] for key in ("n_streams", "n_states", "max_steps", "epsilon") if key in args
-    }
-    make_env = partial(agent.make_env, args.seed, GAP_ENVS)
-    result = measure_prediction_gap(agent.model, make_env, seed=args.seed, **settings)
+    saved = SavedModel.open(args)
+    given = {key: vars(args)[key] for key in ("n_streams", "n_states", "max_steps", "epsilon") if key in args}
+    agent, env = saved.make_env(args.seed, min(given.get("n_streams", N_STREAMS), N_STREAMS))
+    with closing(env):
+        print(f"Measuring on {saved.describe_env()}")
+        result = measure_prediction_gap(agent, env, args.seed, **given)
     print(result.summary())
 
-    plot = args.plot or unused_path(agent.path.with_name(f"{agent.path.name.removesuffix('.zip')}_gap.png"))
+    stem = saved.path.name.removesuffix(".zip")
+    names = (saved.path.with_name(f"{stem}_gap{f'_{n}' if n > 1 else ''}.png") for n in count(1))
+    plot = args.plot or next(name for name in names if not name.exists())
     with atomic_write(plot) as file:
         calibration_figure(result).savefig(file, format=plot.suffix[1:], dpi=150)
     print(f"Wrote {plot}")

@@ -10,9 +10,10 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.common.files import atomic_write
 from sb3_double_dueling.envs.base import BLUE, GREEN, ORANGE, WHITE
-from sb3_double_dueling.masks import current_masks
+from sb3_double_dueling.training.masks import MaskReader
 
 PAPER, DIM, HIGHLIGHT = (40, 43, 54), (150, 155, 170), (62, 68, 88)
 PANEL_WIDTH, MARGIN, ROW_HEIGHT, HEADER_HEIGHT = 340, 14, 22, 96
@@ -33,17 +34,21 @@ class Moment:
     choice: int
 
 
-def play(model: Any, env: VecEnv, episodes: int, max_steps: int) -> Iterator[Moment]:
+def play(agent: Agent, env: VecEnv, episodes: int, max_steps: int) -> Iterator[Moment]:
     """Yield the greedy policy's decisions in one monitored env that renders to arrays."""
     observation: Any = env.reset()
-    episode, step = 1, 0
+    masks = MaskReader(env) if agent.action_masking else None
+    episode, step, dones, infos = 1, 0, np.ones(1, bool), [{}]
     for _ in range(max_steps):
-        q_values = model.q_values(observation)[0]
-        legal = current_masks(env)[0] if model.action_masking else np.ones(len(q_values), bool)
-        choice = int(np.where(legal, q_values, -np.inf).argmax())
+        legal = np.ones(agent.action_space.n, bool)
+        if masks:
+            masks.note_step(dones, infos)
+            (legal,) = masks.read()
+        actions, (q_values,) = agent.step(observation, legal, dones)
         # The monitor's rewards are the env's own: not clipped or normalised, and over all of its lives.
-        yield Moment(episode, step, sum(env.get_attr("rewards")[0]), _scene(env), q_values, legal, choice)
-        observation, _, _, infos = env.step(np.array([model.action_space.start + choice]))
+        score, choice = sum(env.get_attr("rewards")[0]), int(actions[0] - agent.action_space.start)
+        yield Moment(episode, step, score, _scene(env), q_values, legal, choice)
+        observation, _, dones, infos = env.step(actions)
         step += 1
         if "episode" in infos[0]:
             if episode == episodes:
@@ -70,17 +75,16 @@ def action_names(env: VecEnv) -> list[str]:
 
 
 def frame_rate(env: VecEnv) -> float:
-    fps: Any = env.metadata.get("render_fps")
-    return fps or 10
+    return env.metadata.get("render_fps") or 10  # type: ignore[return-value]
 
 
-def frames(model: Any, env: VecEnv, episodes: int, max_steps: int) -> Iterator[Image.Image]:
+def frames(agent: Agent, env: VecEnv, episodes: int, max_steps: int) -> Iterator[Image.Image]:
     """Yield a picture of each decision: the env's frame, and beside it Q, V and A."""
     names, scale = action_names(env), 1e-9
-    for moment in play(model, env, episodes, max_steps):
+    for moment in play(agent, env, episodes, max_steps):
         # The bars' scale only ever grows, so that a decision that matters looks like one.
         scale = max(scale, np.abs(moment.q_values - moment.q_values.mean())[moment.legal].max())
-        scene, panel = _resized(moment.scene), _panel(moment, names, scale, model.dueling)
+        scene, panel = _resized(moment.scene), _panel(moment, names, scale, agent.dueling)
         frame = Image.new("RGB", (scene.width + panel.width, max(scene.height, panel.height)), PAPER)
         frame.paste(scene, (0, (frame.height - scene.height) // 2))
         frame.paste(panel, (scene.width, 0))
@@ -96,7 +100,7 @@ def _resized(scene: np.ndarray) -> Image.Image:
 
 
 @cache
-def _font(size: int) -> Any:
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     return ImageFont.load_default(size)
 
 

@@ -1,29 +1,39 @@
-"""The folder of one training run, and stopping that run so that it can go on later."""
+"""The folder of one training run, and the callbacks that fill it."""
 
 import json
+import os
+import select
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import FrameType
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_double_dueling.checkpoint import latest_checkpoint
+from sb3_double_dueling.agent import Agent
+from sb3_double_dueling.checkpoint import checkpoint_path, latest_checkpoint
 from sb3_double_dueling.cli.arguments import folder_name
 from sb3_double_dueling.common.files import atomic_write, check_format_version
 from sb3_double_dueling.config import Config
+from sb3_double_dueling.gap.callback import PredictionGapCallback
+from sb3_double_dueling.gap.measure import open_stage
+from sb3_double_dueling.gap.result import N_STREAMS
+from sb3_double_dueling.gap.stage import Stage
+from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
 FORMAT_VERSION = 1
 MODEL = "model.zip"
 CONFIG = "config.json"
 CHECKPOINTS = "checkpoints"
+STATISTICS = "vecnormalize.pkl"
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     """A run's folder, and the settings that are written down in it."""
 
     folder: Path
@@ -31,7 +41,7 @@ class Run:
     seed: int
 
     @classmethod
-    def create(cls, parent: Path, config: Config, seed: int) -> "Run":
+    def create(cls, parent: Path, config: Config, seed: int) -> "RunFolder":
         """Claim the first free folder, ``<env>_<number>``."""
         parent.mkdir(parents=True, exist_ok=True)
         for number in count(1):
@@ -45,7 +55,7 @@ class Run:
         return cls(folder, config, seed)
 
     @classmethod
-    def open(cls, folder: Path) -> "Run":
+    def open(cls, folder: Path) -> "RunFolder":
         try:
             data = json.loads((folder / CONFIG).read_bytes())
             check_format_version(data["format_version"], FORMAT_VERSION, str(folder / CONFIG))
@@ -56,7 +66,7 @@ class Run:
             ) from error
 
     @classmethod
-    def last_unfinished(cls, parent: Path, env_id: str | None) -> "Run":
+    def last_unfinished(cls, parent: Path, env_id: str | None) -> "RunFolder":
         """The unfinished run, of this env or of any, that has the newest checkpoint."""
         pattern = f"{folder_name(env_id)}_*" if env_id else "*"
         folders = [path.parent for path in parent.glob(f"{pattern}/{CHECKPOINTS}")]
@@ -80,36 +90,72 @@ class Run:
         return checkpoint
 
 
-class StopOnSignal(BaseCallback):
-    """On Ctrl-C or SIGTERM, write a checkpoint at the next step and stop training.
+class SaveOrStop(BaseCallback):
+    """Saves the model when training ends. On a signal, writes a checkpoint at the next step and stops."""
 
-    :param folder: Where the run's checkpoints are.
-    """
+    model: DoubleDuelingBase
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, run: RunFolder) -> None:
         super().__init__()
-        self.folder = folder
-        self.received: int | None = None
-        self.stopped = False
+        self.run, self.received, self.stopped = run, 0, False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+            numbers.append(signal.SIGHUP)
+        with ExitStack() as undo:
+            for number in numbers:
+                undo.callback(signal.signal, number, signal.signal(number, self._note))
             yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         # A second Ctrl-C is the way out of an env that hangs. Older checkpoints are safe from it.
         if self.received == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
+        if number not in (signal.SIGINT, signal.SIGTERM):  # printing to a closed terminal would raise
+            outputs = select.poll()
+            for output in (1, 2):
+                outputs.register(output, select.POLLHUP)
+            for output, _ in outputs.poll(0):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), output)
 
     def _on_step(self) -> bool:
-        if self.received is not None:
-            path = self.folder / f"checkpoint_{self.num_timesteps}_steps.ckpt"
-            self.model.save_checkpoint(path)  # type: ignore[attr-defined]
+        if self.received and not self.stopped:
+            self.model.save_checkpoint(checkpoint_path(self.run.checkpoints, self.num_timesteps))
             self.stopped = True
         return not self.stopped
+
+    def _on_training_end(self) -> None:
+        if not self.stopped:
+            if (
+                statistics := self.model.preprocessing.statistics
+            ):  # also where VecNormalize.load can read them
+                with atomic_write(self.run.folder / STATISTICS) as file:
+                    file.write(statistics)
+            self.model.save(self.run.folder / MODEL)
+
+
+class RunGap(PredictionGapCallback):
+    """Measures on copies of the env, or else on new envs, or else on the env itself once training is over."""
+
+    def __init__(self, run: RunFolder, eval_freq: int) -> None:
+        super().__init__(None, eval_freq)
+        self.run = run
+
+    def _open_stage(self) -> Stage | None:
+        with suppress(ValueError):
+            return super()._open_stage()
+        try:
+            factory = partial(self.run.config.make_env, self.run.seed, N_STREAMS)
+            return open_stage(self.model, factory, self._settings, rehearse=True)
+        except Exception:  # some simulators allow one instance
+            print("This env cannot be played beside itself, so the gap is measured only after training.")
+            return None
+
+    def _on_training_end(self) -> None:
+        if self._stage is None:
+            self._stage = open_stage(Agent(self.model), self.model.env, self._settings)  # type: ignore[arg-type]
+            self._stage.training_env = self.model.env
+        super()._on_training_end()

@@ -1,27 +1,25 @@
 """Train an agent, and save it with its curves and a GIF in a new folder."""
 
 import argparse
+import json
 import shlex
 import time
+import traceback
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from sb3_double_dueling.cli import PROGRAM
-from sb3_double_dueling.cli.arguments import (
-    GAP_ENVS,
-    add_device_argument,
-    seed_number,
-    user_path,
-    whole_number,
-)
+from sb3_double_dueling.cli import PROGRAM, is_from_user_code
+from sb3_double_dueling.cli.arguments import add_device_argument, seed_number, user_path, whole_number
 from sb3_double_dueling.cli.options import add_config_arguments, config_from_arguments
 
 if TYPE_CHECKING:
-    from sb3_double_dueling.cli.runs import Run
-    from sb3_double_dueling.cli.saved import SavedAgent
+    from sb3_double_dueling.cli.runs import RunFolder
+    from sb3_double_dueling.cli.saved import SavedModel
     from sb3_double_dueling.config import Config
+    from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
 GIF_FRAMES = 500
 
@@ -57,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sb3_double_dueling.cli.runs import Run
+    from sb3_double_dueling.cli.runs import RunFolder
 
     if args.resume:
         current = _run_to_resume(args)
@@ -75,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         # Build the model first: bad settings should leave no folder behind.
         model = config.make_model(env, seed, device=_device(args, config))
         callbacks = config.make_callbacks()
-        current = Run.create(args.out, config, seed)
+        current = RunFolder.create(args.out, config, seed)
         print(f"Training {type(model).__name__} on {config.env} for {config.n_timesteps:,} steps")
         print(f"Settings: {config.origin}. Seed: {seed}. Folder: {current.folder}")
         return _train(model, callbacks, current, args)
@@ -90,10 +88,12 @@ def _device(args: argparse.Namespace, config: "Config") -> str:
     return config.hyperparams.get("device", "auto") if args.device == "auto" else args.device
 
 
-def _run_to_resume(args: argparse.Namespace) -> "Run":
-    from sb3_double_dueling.cli.runs import Run
+def _run_to_resume(args: argparse.Namespace) -> "RunFolder":
+    from sb3_double_dueling.cli.runs import RunFolder
 
-    found = Run.last_unfinished(args.out, args.env) if args.resume is True else Run.open(args.resume)
+    found = (
+        RunFolder.last_unfinished(args.out, args.env) if args.resume is True else RunFolder.open(args.resume)
+    )
     # The first command with --resume added is fine. Settings that would be ignored are not.
     asked = replace(found.config, env=args.env or found.config.env)
     if any([args.steps, args.algo, args.hyperparams, args.overrides, args.env_args, args.wrappers]):
@@ -106,69 +106,65 @@ def _run_to_resume(args: argparse.Namespace) -> "Run":
     return found
 
 
-def _resume_command(current: "Run", args: argparse.Namespace) -> str:
+def _resume_command(current: "RunFolder", args: argparse.Namespace) -> str:
     device = [] if args.device == "auto" else [f"--device={args.device}"]
     return shlex.join([PROGRAM, "train", f"--resume={current.folder}", *device])
 
 
-def _train(model: Any, callbacks: list, current: "Run", args: argparse.Namespace) -> int:
+def _train(
+    model: "DoubleDuelingBase", callbacks: list, current: "RunFolder", args: argparse.Namespace
+) -> int:
     from stable_baselines3.common.logger import configure
 
     from sb3_double_dueling.checkpoint import RollingCheckpointCallback
-    from sb3_double_dueling.cli.runs import StopOnSignal
-    from sb3_double_dueling.cli.saved import SaveWhenFinished
-    from sb3_double_dueling.gap import PredictionGapCallback
+    from sb3_double_dueling.cli.runs import CONFIG, MODEL, RunGap, SaveOrStop
+    from sb3_double_dueling.cli.saved import SavedModel
 
-    config, steps = current.config, current.config.n_timesteps
+    steps, path = current.config.n_timesteps, current.folder / MODEL
+    # With these inside, a copy of the model's file or of a checkpoint is enough to rebuild its env.
+    model.attachments[CONFIG] = json.dumps(current.config.to_record()).encode()
     logs = Path(model.tensorboard_log) / current.folder.name if model.tensorboard_log else current.folder
     model.set_logger(configure(str(logs), ["tensorboard", "stdout"] if model.verbose else ["tensorboard"]))
-    stop = StopOnSignal(current.checkpoints)
-    gap = PredictionGapCallback(
-        lambda: config.make_env(current.seed, GAP_ENVS), args.gap_every or max(steps // 10, 5000)
-    )
+    saver, gap = SaveOrStop(current), RunGap(current, args.gap_every or max(steps // 10, 5000))
     save_every = args.checkpoint_every or max(steps // 20, 10_000)
-    checkpoints = RollingCheckpointCallback(save_every, current.checkpoints, keep=2)
-    saver = SaveWhenFinished(current, stop)
     # It saves before the user's callbacks, which may fail, and after them, as they may change the model.
-    saving = [saver, *callbacks, saver] if callbacks else [saver]
-    options = {"callback": [*saving, gap, checkpoints, stop], "progress_bar": not args.no_progress}
+    callbacks = [saver, *callbacks, saver] if callbacks else [saver]
+    callbacks += [RollingCheckpointCallback(save_every, current.checkpoints, keep=2), gap]
+    go = model.resume if args.resume else partial(model.learn, steps)
 
     first_step, start = model.num_timesteps, time.perf_counter()
-    with closing(model.logger), stop.listening():
+    with closing(model.logger), saver.listening():
         try:
-            if args.resume:
-                model.resume(**options)
-            else:
-                model.learn(steps, **options)
+            go(callback=callbacks, progress_bar=not args.no_progress)
         except Exception:
-            if saver.agent is not None:
-                print(f"Training finished, and the model is in {saver.agent.path}")
+            if path.exists():
+                print(f"Training finished, and the model is in {path}")
             raise
-        seconds = time.perf_counter() - start
-    if (agent := saver.agent) is None:
+    if saver.stopped:
         print(f"Stopped at step {model.num_timesteps:,} with a checkpoint. To go on, run:")
         print(f"  {_resume_command(current, args)}")
-        return 128 + (stop.received or 0)
+        return 128 + saver.received
 
-    print(f"Trained for {model.num_timesteps - first_step:,} steps in {seconds:.1f} s")
+    print(f"Trained for {model.num_timesteps - first_step:,} steps in {time.perf_counter() - start:.1f} s")
     print(gap.history[-1][1].summary())
-    print(f"Model:  {agent.path}")
+    print(f"Model:  {path}")
     if not args.no_gif:
-        print(f"GIF:    {_record(agent, current.seed)}")
+        print(f"GIF:    {_record(SavedModel(path, model.agent(), current.config), current.seed)}")
     print(f"Curves: {shlex.join(['tensorboard', '--logdir', str(logs)])}")
     return 0
 
 
-def _record(agent: "SavedAgent", seed: int) -> str:
+def _record(saved: "SavedModel", seed: int) -> str:
     """Write a GIF of one episode. Return its path, or why there is none: the run has not failed."""
-    from gymnasium.error import DependencyNotInstalled
-
     from sb3_double_dueling.cli.playback import frame_rate, frames, write_gif
 
-    path = agent.path.with_name("agent.gif")
+    path = saved.path.with_name("agent.gif")
     try:
-        with closing(agent.make_env(seed, render_mode="rgb_array")) as env:
-            write_gif(frames(agent.model, env, 1, GIF_FRAMES), path, frame_rate(env))
-    except (ValueError, DependencyNotInstalled) as error:
+        agent, env = saved.make_env(seed, render_mode="rgb_array")
+        with closing(env):
+            write_gif(frames(agent, env, 1, GIF_FRAMES), path, frame_rate(env))
+    except Exception as error:
+        if is_from_user_code(error):
+            traceback.print_exc()
         return f"none. {error}"
     return str(path)

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     import numpy as np
 
     from sb3_double_dueling.cli.playback import frame_rate, frames, write_gif
-    from sb3_double_dueling.cli.saved import SavedAgent
+    from sb3_double_dueling.cli.saved import SavedModel
     from sb3_double_dueling.envs import window
 
     max_steps = args.max_steps or (1000 if args.gif else 10**12)
@@ -36,16 +36,17 @@ def run(args: argparse.Namespace) -> int:
     elif not window.has_screen():
         raise ValueError("There is no display to open a window on. Write a GIF instead, with --gif FILE.")
 
-    agent = SavedAgent.open(args)
-    with closing(agent.make_env(args.seed, render_mode="rgb_array")) as env:
-        print(f"Playing {agent.describe_env()}")
-        pictures, fps = frames(agent.model, env, args.episodes, max_steps), args.fps or frame_rate(env)
+    saved = SavedModel.open(args)
+    agent, env = saved.make_env(args.seed, render_mode="rgb_array")
+    with closing(env):
+        print(f"Playing {saved.describe_env()}")
+        pictures, fps = frames(agent, env, args.episodes, max_steps), args.fps or frame_rate(env)
         if args.gif:
             write_gif(pictures, args.gif, fps)
             print(f"Wrote {args.gif}")
             return 0
         with closing(window):
             for picture in pictures:
-                if not window.show(np.asarray(picture), f"{agent.path.name} on {agent.config.env}", fps):
+                if not window.show(np.asarray(picture), f"{saved.path.name} on {args.env}", fps):
                     break
     return 0

@@ -1,9 +1,11 @@
-"""Independent copies of the training env, wrappers and settings included."""
+"""Independent copies of an env as it is now, wrappers and settings included."""
 
 import io
 import pickle
 import random
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -12,101 +14,160 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
-from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.monitor import ResultsWriter
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling.sb3.patches import call_on_env
+from sb3_double_dueling.sb3.patches import Patch, call_on_env
 
 WHAT_TO_PASS = "Pass an evaluation env, or a function that builds one, with the training env's wrappers."
 RENDERERS = (wrappers.HumanRendering, wrappers.RecordVideo, wrappers.RenderCollection)
-_GENERATORS: dict[type, Callable[[int], Any]] = {
+_GENERATORS: dict[type, Callable[[int], object]] = {
     np.random.Generator: np.random.default_rng,
     np.random.RandomState: np.random.RandomState,
     random.Random: random.Random,
 }
 
 
-def _same(value: Any) -> Any:
+class Snapshot:
+    """A pickle that leaves out the parts which a copy must not share or repeat.
+
+    :param base: An env to leave out too. :meth:`load` puts another in its place.
+    """
+
+    def __init__(self, value: object, base: gym.Env | None = None) -> None:
+        makers: list[Callable[[], object] | None] = []
+        places: dict[int, int] = {}
+
+        class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, part: Any) -> int | None:
+                if isinstance(part, type):  # loading it by value would redefine the class that training uses
+                    maker: Callable[[], object] | None = lambda: part  # noqa: E731
+                elif type(part) in _GENERATORS:  # streams must differ even if reset() ignores its seed
+                    maker = partial(_fresh_generator, type(part))
+                elif isinstance(part, ResultsWriter):
+                    maker = type(None)
+                elif base is not None and part is base:
+                    maker = None
+                else:
+                    return None
+                if places.setdefault(id(part), len(makers)) == len(makers):
+                    makers.append(maker)
+                return places[id(part)]
+
+            def reducer_override(self, part: Any) -> Any:
+                if isinstance(part, Patch):  # training's, in place of this method
+                    return _same, (part.args[1],)
+                return (_same, (part.env,)) if isinstance(part, RENDERERS) else super().reducer_override(part)
+
+        Pickler(file := io.BytesIO()).dump(value)
+        self.data, self._makers = file.getvalue(), makers
+
+    def load(self, base: gym.Env | None = None) -> Any:
+        class Unpickler(pickle.Unpickler):
+            persistent_load = staticmethod(cache(lambda place: (self._makers[place] or (lambda: base))()))
+
+        return Unpickler(io.BytesIO(self.data)).load()
+
+
+def _same(value: object) -> object:
     return value
 
 
-def _fresh_generator(kind: type) -> Any:
+def _fresh_generator(kind: type) -> object:
     return _GENERATORS[kind](np.random.randint(2**31 - 1))
 
 
-def _make_base(spec: EnvSpec) -> gym.Env:
-    if spec.kwargs.get("render_mode") == "human":
-        spec = replace(spec, kwargs={**spec.kwargs, "render_mode": None})
-    return gym.make(spec).unwrapped
+def _plain_attributes(base: gym.Env) -> dict[str, bytes]:
+    found = {}
+    for name, value in vars(base).items():
+        with suppress(Exception):  # a window, a connection or a physics engine
+            found[name] = Snapshot(value, base).data
+    return found
 
 
-class _Pickler(cloudpickle.Pickler):
-    """Leaves out the parts that a copy must not share or repeat, and lists how to make each anew."""
-
-    def __init__(self, file: io.BytesIO, rebuilt: gym.Env | None):
-        super().__init__(file)
-        self.rebuilt = rebuilt
-        self.makers: dict[int, Callable[[], Any]] = {}
-
-    def persistent_id(self, part: Any) -> int | None:
-        if isinstance(part, type):  # loading a class by value would redefine the one that training uses
-            maker = partial(_same, part)
-        elif isinstance(part, ResultsWriter):
-            maker = partial(_same, None)
-        elif type(part) in _GENERATORS:  # streams must be independent even if reset() ignores its seed
-            maker = partial(_fresh_generator, type(part))
-        elif isinstance(part, gym.Env) and part is self.rebuilt and part.spec is not None:
-            maker = partial(_make_base, part.spec)
-        else:
-            return None
-        self.makers[id(part)] = maker
-        return id(part)
-
-    def reducer_override(self, part: Any) -> Any:
-        return (_same, (part.env,)) if isinstance(part, RENDERERS) else super().reducer_override(part)
-
-
-def _load(data: bytes, makers: dict[int, Callable[[], Any]]) -> gym.Env:
-    class Unpickler(pickle.Unpickler):
-        persistent_load = staticmethod(cache(lambda key: makers[key]()))
-
-    return Unpickler(io.BytesIO(data)).load()
-
-
-def _dump(env: gym.Env, rebuilt: gym.Env | None) -> Callable[[], gym.Env]:
-    file = io.BytesIO()
-    pickler = _Pickler(file, rebuilt)
-    pickler.dump(env)
-    return partial(_load, file.getvalue(), pickler.makers)
-
-
-def _snapshot(env: gym.Env) -> Callable[[], gym.Env]:
-    # A copy keeps what was set after construction. The id serves where the env holds a window or a handle.
-    base = env.unwrapped
-    if base.render_mode == "human" and isinstance(base, gym.utils.EzPickle):  # it would reopen its window
-        if base.spec is None:
-            raise ValueError("it renders to a window")
-        return _dump(env, rebuilt=base)
+def _snapshot(env: gym.Env, may_rebuild: bool) -> tuple[Snapshot, Callable[[], gym.Env] | None]:
+    """The whole env; or else its wrappers and plain attributes, and how to construct the rest."""
+    base: Any = env.unwrapped
     try:
-        return _dump(env, rebuilt=None)
+        if isinstance(base, gym.utils.EzPickle):
+            raise ValueError("it pickles only its constructor's arguments")
+        return Snapshot((env, {})), None
     except Exception:
-        if base.spec is None:
+        if may_rebuild and (spec := base.spec) is not None:
+            quiet = {"render_mode": None} if spec.kwargs.get("render_mode") == "human" else {}
+            construct: Any = partial(gym.make, replace(spec, kwargs=spec.kwargs | quiet))
+        elif may_rebuild and isinstance(base, gym.utils.EzPickle) and base.render_mode != "human":
+            construct = partial(deepcopy, base)
+        else:
             raise
-        return _dump(env, rebuilt=base)
+    return Snapshot((env, {name: vars(base)[name] for name in _plain_attributes(base)}), base), construct
 
 
-def copy_envs(venv: VecEnv, n_envs: int) -> DummyVecEnv:
+class Copier(ExitStack):
+    """Copies the envs of a VecEnv, in whichever process they live, without touching them.
+
+    :param may_rebuild: Whether an env that cannot be pickled may be constructed anew. That is done once,
+        and each copy then takes over its plain attributes.
     """
-    Copy the envs of a VecEnv in turn, without its Vec wrappers and without touching them.
 
-    :param venv: The training env
-    :param n_envs: How many copies to make
-    """
-    try:
-        makers = [call_on_env(venv, index, _snapshot) for index in range(min(n_envs, venv.num_envs))]
-        if None in makers:
-            raise ValueError(f"its {type(venv.unwrapped).__name__} does not give its envs out")
-        return DummyVecEnv([makers[index % len(makers)] for index in range(n_envs)])
-    except Exception as error:
-        raise ValueError(f"The training env cannot be copied ({error}). {WHAT_TO_PASS}") from error
+    def __init__(self, venv: VecEnv, may_rebuild: bool) -> None:
+        super().__init__()
+        self._venv, self._snapshot = venv, partial(_snapshot, may_rebuild=may_rebuild)
+        self._bases: list[gym.Env] = []
+        self._handles: set[str] = set()
+
+    def copies(self, indices: list[int], cleanup: ExitStack) -> list[gym.Env]:
+        """A copy of the env at each index. They serve until the next call."""
+        try:
+            found = {index: call_on_env(self._venv, index, self._snapshot) for index in set(indices)}
+            if None in found.values():
+                raise ValueError(f"its {type(self._venv).__name__} does not give its envs out")
+            envs = [self._load(place, *found[index]) for place, index in enumerate(indices)]
+        except Exception as error:
+            raise ValueError(f"The env cannot be copied ({error}). {WHAT_TO_PASS}") from error
+        for base in (env.unwrapped for env in envs):
+            # Any other copy has acquired nothing, and would close what belongs to the original.
+            if hasattr(base, "__setstate__") and not self._bases:
+                cleanup.callback(close, base)
+        return envs
+
+    def _load(self, place: int, snapshot: Snapshot, construct: Callable[[], gym.Env] | None) -> gym.Env:
+        if construct is None:
+            return snapshot.load()[0]
+        while len(self._bases) <= max(place, 1):
+            self._bases.append(construct().unwrapped)
+            self.callback(close, self._bases[-1])
+            # What differs between two new envs, such as a client's id, is their own. A float is no handle.
+            if len(self._bases) == 2:
+                first, second = map(_plain_attributes, self._bases)
+                data = {name for name, x in vars(self._bases[0]).items() if isinstance(x, float | np.ndarray)}
+                self._handles = {name for name in first if first[name] != second.get(name)} - data
+        env, attributes = snapshot.load(self._bases[place])
+        own = vars(self._bases[place])
+        for name in own.keys() & {"step", "reset"}:  # the last probe's
+            del own[name]
+        for name in attributes.keys() - self._handles:
+            old, new = own.get(name), attributes[name]
+            if (
+                isinstance(old, np.ndarray)
+                and old.flags.writeable
+                and old.shape == getattr(new, "shape", None)
+            ):
+                old[...] = new  # a simulator may hold its address
+            else:
+                own[name] = new
+        return env
+
+
+def _stop_rendering(env: gym.Env) -> None:
+    vars(env.unwrapped)["render_mode"] = None
+
+
+def close(env: gym.Env | VecEnv) -> None:
+    """Close an env but not the window, which an env in "human" mode may share with the training env."""
+    if isinstance(env, VecEnv):
+        for index in range(env.num_envs):
+            call_on_env(env, index, _stop_rendering)
+    else:
+        _stop_rendering(env)
+    env.close()

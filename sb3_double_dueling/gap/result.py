@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+#: How many streams a measurement plays by default. With an env for each, they share every network pass.
+N_STREAMS = 10
+
 
 @dataclass(frozen=True, eq=False)
 class GapResult:

@@ -2,16 +2,15 @@
 
 import math
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from operator import itemgetter
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling.gap.probe import REPORT, rest
-from sb3_double_dueling.masks import current_masks
+from sb3_double_dueling.agent import Agent
+from sb3_double_dueling.common.trees import for_each, leaves
+from sb3_double_dueling.gap.probe import REPORT, Report
+from sb3_double_dueling.training.masks import MaskReader
 
 
 class Stream:
@@ -43,7 +42,9 @@ class Stream:
     def finished(self) -> bool:
         return len(self.rewards) >= self.n_states and self.returns_known and self.scores_known
 
-    def record(self, q_values: list[float], reward: float, done: bool, info: dict[str, Any]) -> None:
+    def record(
+        self, q_values: list[float], reward: float, done: bool, truncated: bool, report: Report
+    ) -> None:
         """
         Add one step.
 
@@ -51,7 +52,7 @@ class Stream:
         """
         step = len(self.rewards)
         best, worst, mean = q_values
-        game, score, past_limit = info[REPORT]
+        game, score, past_limit = report
         self.predictions.append(best)
         self.rewards.append(reward)
         scored = step < self.n_states and not self._past_limit
@@ -62,7 +63,7 @@ class Stream:
             self.scores[game] = score
         self._age += 1
         if done:
-            if info.get("TimeLimit.truncated"):
+            if truncated:
                 self.truncations[step] = self._age
             else:
                 self.terminations.add(step)
@@ -79,72 +80,54 @@ def horizon_for(gamma: float, tolerance: float) -> float:
     return math.ceil(math.log(tolerance) / math.log(gamma)) if gamma > 0 else 1
 
 
-@contextmanager
-def evaluating(policy: th.nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; each module gets its own mode back."""
-    modes = [(module, module.training) for module in policy.modules()]
-    policy.eval()
-    try:
-        with th.no_grad():
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
-def _q_values(model: Any, observations: Any) -> np.ndarray:
-    if hasattr(model, "q_values"):
-        return model.q_values(observations)
-    policy = model.policy
-    tensor, _ = policy.obs_to_tensor(observations)
-    q_values = policy.q_net(tensor) if hasattr(policy, "q_net") else policy.quantile_net(tensor).mean(dim=1)
-    return q_values.cpu().numpy()
-
-
-def _rows(observations: Any, rows: list[int]) -> Any:
-    if isinstance(observations, dict):
-        return {key: part[rows] for key, part in observations.items()}
-    return observations[rows]
-
-
-def play(model: Any, venv: VecEnv, streams: list[Stream], seed: int, epsilon: float, max_steps: int) -> None:
+def play(
+    agent: Agent, venv: VecEnv, streams: list[Stream], seed: int, epsilon: float, max_steps: int
+) -> None:
     """
     Fill one stream from each env, until it is finished or has ``max_steps`` steps.
 
-    :param venv: From ``prepared``
     :param seed: Env i and its random actions are seeded with ``seed + i``
     :param epsilon: Chance of a random legal action
     """
     # A second word of entropy keeps these apart from the envs' own generators.
     rngs = [np.random.default_rng([seed + index, 1]) for index in range(venv.num_envs)]
-    masking = getattr(model, "action_masking", False)
-    first_action = model.action_space.start
-    legal = np.ones((venv.num_envs, model.action_space.n), dtype=bool)
-    actions = np.zeros(venv.num_envs, dtype=np.int64)
-    playing = list(range(venv.num_envs))
+    normalizer, first_action = agent.preprocessing.normalizer(), agent.action_space.start
+    masks = MaskReader(venv) if agent.action_masking else None
+    legal = np.ones((venv.num_envs, agent.action_space.n), dtype=bool)
+    games, scores = np.zeros(venv.num_envs, int), np.zeros(venv.num_envs)  # for envs that take no probe
+    playing, rows = list(range(venv.num_envs)), None
     venv.seed(seed)
-    observations = venv.reset()
+    observations, dones, infos = venv.reset(), np.ones(venv.num_envs, bool), [{}] * venv.num_envs
+    agent.reset()
     for step in range(max_steps):
-        if masking:
-            legal = current_masks(venv)
-            actions = legal.argmax(axis=1)  # a finished env that cannot rest still needs a legal action
-        q_values = _q_values(model, _rows(observations, playing))
-        allowed = np.where(legal[playing], q_values, -np.inf)
-        actions[playing] = allowed.argmax(axis=1)
-        worst = np.where(legal[playing], q_values, np.inf).min(axis=1)
-        summaries = np.array([allowed.max(axis=1), worst, q_values.mean(axis=1)]).T.tolist()
+        if masks:
+            masks.note_step(dones, infos)
+            legal = masks.read()
+        actions = legal.argmax(axis=1) + first_action  # a finished env that cannot rest needs a legal action
+        seen, allowed = for_each(itemgetter(playing), observations), legal[playing]
+        actions[playing], q_values = agent.step(seen, allowed if masks else None, dones[playing], rows)
+        best, worst = (
+            q_values.max(1, where=allowed, initial=-np.inf),
+            q_values.min(1, where=allowed, initial=np.inf),
+        )
+        summaries = np.array([best, worst, q_values.mean(axis=1)]).T.tolist()
         for index in playing:
             if epsilon and rngs[index].random() < epsilon:
-                actions[index] = rngs[index].choice(np.flatnonzero(legal[index]))
-            if step < streams[index].n_states:
-                for part in observations.values() if isinstance(observations, dict) else [observations]:
-                    streams[index].checksum = zlib.crc32(part[index].tobytes(), streams[index].checksum)
+                actions[index] = first_action + rngs[index].choice(np.flatnonzero(legal[index]))
+            for part in leaves(observations) if step < streams[index].n_states else []:
+                streams[index].checksum = zlib.crc32(part[index].tobytes(), streams[index].checksum)
 
-        observations, rewards, dones, infos = venv.step(actions + first_action)
+        observations, rewards, dones, infos = venv.step(actions)
+        scores += rewards
+        rewards = rewards if normalizer is None else normalizer.normalize_reward(rewards)
         for index, summary in zip(playing, summaries, strict=True):
-            streams[index].record(summary, float(rewards[index]), dones[index], infos[index])
-            if streams[index].finished:
-                rest(venv, index)
-        playing = [index for index in playing if not streams[index].finished]
-        if not playing:
+            info, stream = infos[index], streams[index]
+            report = info.get(REPORT) or Report(games[index], scores[index], False)
+            truncated = bool(info.get("TimeLimit.truncated")) and not agent.finite_horizon
+            stream.record(summary, float(rewards[index]), dones[index], truncated, report)
+            if stream.finished and REPORT in info:
+                venv.env_method("rest", indices=index)
+        games, scores = games + dones, np.where(dones, 0.0, scores)
+        rows = [row for row, index in enumerate(playing) if not streams[index].finished]
+        if not (playing := [playing[row] for row in rows]):
             return

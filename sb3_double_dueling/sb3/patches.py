@@ -4,10 +4,11 @@ A patch is an instance attribute that shadows a method. They go on when a run st
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import cloudpickle
 import gymnasium as gym
@@ -162,3 +163,43 @@ class _Visitor:
             outcome = cloudpickle.dumps(error)
         setattr(env, _OUTCOME, outcome)
         return True
+
+
+# For the prediction gap, where it must play an env that it cannot copy.
+
+
+@contextmanager
+def borrowed(env: gym.Env) -> Iterator[gym.Env]:
+    """Let a probe assign to an env's attributes, and put them back after the block."""
+    *wrappers, base = map(vars, layers(env))
+    saved = [(own, dict(own)) for own in [*wrappers, base]]
+    try:
+        yield env
+    finally:
+        for own, before in saved:
+            # The env itself has moved on, and so has whatever it is connected to.
+            for name in ("step", "reset", "render_mode", "_np_random") if own is base else list(own):
+                own.pop(name, None)
+                own.update({name: before[name]} if name in before else {})
+
+
+def _divert(probe: Callable[[gym.Env], Any], env: gym.Env) -> bool:
+    undo = ExitStack()
+    wrapper = probe(undo.enter_context(borrowed(env)))
+    vars(env).update(step=wrapper.step, reset=wrapper.reset, rest=wrapper.rest, give_back=undo.close)
+    return True
+
+
+@contextmanager
+def wrapped_in_workers(venv: SubprocVecEnv, probe: Callable[[gym.Env], Any]) -> Iterator[VecEnv]:
+    """Send ``step``, ``reset`` and ``rest`` through a probe, since a worker's env cannot be replaced."""
+    with ExitStack() as undo:
+        for index in range(venv.num_envs):
+            if call_on_env(venv, index, partial(_divert, probe)):
+                undo.callback(venv.env_method, "give_back", indices=index)
+        yield venv
+
+
+def no_monitor_files() -> AbstractContextManager[object]:
+    """Keep a new ``Monitor`` from emptying a file that the training env's is writing."""
+    return mock.patch("stable_baselines3.common.monitor.ResultsWriter", lambda *args, **kwargs: None)

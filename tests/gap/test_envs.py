@@ -3,6 +3,7 @@
 import random
 import threading
 from copy import deepcopy
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +25,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from benchmarks.gap_processes import Leaky, constant, known_model
-from sb3_double_dueling import DoubleDuelingDQN, measure_prediction_gap
+from sb3_double_dueling import Agent, DoubleDuelingDQN, load_model, measure_prediction_gap
 from sb3_double_dueling.envs import window
 
 FEW = {"n_streams": 2, "n_states": 20}
@@ -128,8 +129,10 @@ def test_the_env_comes_back_as_found(tmp_path, options):
     venv.close()
 
 
-def test_the_env_comes_back_after_an_error():
+@pytest.mark.parametrize("held", [None, threading.Lock()], ids=["copied", "borrowed"])
+def test_the_env_comes_back_after_an_error(held):
     env, model = Monitor(steady(), allow_early_resets=False), known_model(steady(), lambda _: 1 / 0)
+    env.unwrapped.held = held
     generator = env.np_random
     with pytest.raises(ZeroDivisionError):
         measure_prediction_gap(model, env)
@@ -164,8 +167,8 @@ def test_the_model_and_the_global_generators_are_left_alone():
     assert measure_prediction_gap(model, seed=1, epsilon=0.5, **FEW).gap != first.gap
 
 
-def normalized(n_envs=1):
-    venv = VecNormalize(make_vec_env(steady, n_envs))
+def normalized(envs=1):
+    venv = VecNormalize(make_vec_env(steady, envs) if isinstance(envs, int) else envs)
     venv.obs_rms.mean[:], venv.obs_rms.var[:] = 0.5, 0.25**2  # the observation 1 becomes 2
     venv.ret_rms.var, venv.ret_rms.count = 16.0, 100  # the reward 1 becomes 0.25
     return venv
@@ -273,7 +276,6 @@ def scaled(factor):
         (lambda: scaled(2), lambda: scaled(3), "TransformReward has other arguments"),
         (steady, normalized, "VecNormalize"),
         (lambda: VecDouble(make_vec_env(steady)), steady, "VecDouble"),
-        (lambda: VecDouble(make_vec_env(steady)), lambda: None, "VecDouble"),
     ],
 )
 def test_other_units_are_refused(training, evaluation, cause):
@@ -367,8 +369,66 @@ def test_built_envs_are_closed_and_spare_the_monitor_file(tmp_path, monkeypatch)
     monkeypatch.setattr(Leaky, "close", lambda env: closed.append(env))
     model = net(build()).learn(60)
     log = (tmp_path / "monitor.csv").read_text()
-    for source, total in [(build, 2), (None, 4), (steady(), 4)]:
+    for source, total in [(build, 2), (None, 2), (steady(), 2)]:  # a pickled copy has opened nothing
         measure_prediction_gap(model, source, **FEW)
         assert len(closed) == total
     assert (tmp_path / "monitor.csv").read_text() == log
     model.env.close()
+
+
+def test_an_env_that_can_be_copied_is_never_stepped():
+    env = cartpole()
+    state = env.reset(seed=0)[0]
+    measure_prediction_gap(net(cartpole()), env, **FEW)
+    assert env.unwrapped.state == pytest.approx(state)
+
+
+def test_an_env_that_cannot_be_copied_is_played_past_its_limit_and_keeps_its_records():
+    env = Monitor(steady())
+    env.unwrapped.lock = threading.Lock()
+    result = measure_prediction_gap(known_model(steady(), constant(10, 0), gamma=0.9), env, **FEW)
+    assert (result.realized, result.score) == pytest.approx((10, 30))
+    assert env.get_total_steps() == 0
+    env.reset()
+    assert [env.step(0)[3] for _ in range(30)] == [False] * 29 + [True]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda venv: VecDouble(normalized(venv)), lambda venv: normalized(VecDouble(venv))],
+    ids=["above", "below"],
+)
+def test_a_custom_vec_wrapper_is_copied_in_its_place(wrap):
+    training = wrap(make_vec_env(steady, 2))
+    model = known_model(training, lambda observations: observations * [2.5, 0], gamma=0.9)
+    result = measure_prediction_gap(model, n_streams=3, n_states=5)
+    assert (result.predicted, result.realized, result.reward_scale) == pytest.approx((5, 5, 0.25))
+    assert result.n_streams == 4 and model.get_vec_normalize_env().ret_rms.count == 100
+
+
+def test_a_saved_model_brings_its_frame_stack_and_statistics(tmp_path):
+    env = VecNormalize(VecFrameStack(make_vec_env("CartPole-v1", seed=0), 3))
+    model = DoubleDuelingDQN("MlpPolicy", env, learning_starts=50, seed=0).learn(100)
+    model.save(tmp_path / "model")
+    expected = measure_prediction_gap(model, **FEW)
+    assert expected.reward_scale == pytest.approx(env.ret_rms.var**-0.5)
+    for source in (load_model(tmp_path / "model"), Agent.load(tmp_path / "model")):
+        assert measure_prediction_gap(source, "CartPole-v1", **FEW).scalars() == expected.scalars()
+
+
+def test_a_released_model_without_its_statistics_is_refused_until_it_gets_them():
+    folder = Path(__file__).parents[1] / "fixtures" / "models_1"
+    model = load_model(folder / "vec_normalize.zip")
+    with pytest.raises(ValueError, match="VecNormalize"):
+        measure_prediction_gap(model, "CartPole-v1", **FEW)
+    env = VecNormalize.load(folder / "statistics.pkl", make_vec_env("CartPole-v1"))
+    env.norm_reward = False  # as is usual for evaluation
+    assert measure_prediction_gap(model, env, **FEW).reward_scale == pytest.approx(env.ret_rms.var**-0.5)
+
+
+def test_statistics_inside_a_model_leave_the_gap_in_the_envs_units():
+    options = {"normalize_observations": True, "normalize_rewards": True, "learning_starts": 10, "gamma": 0.5}
+    model = DoubleDuelingDQN("MlpPolicy", Leaky(end_chance=1, reward=50), **options).learn(40)
+    result = measure_prediction_gap(model, **FEW)
+    assert (result.realized, result.reward_scale) == (50, 1)
+    assert result.predicted == pytest.approx(model.q_values(np.ones(1, np.float32)).max())

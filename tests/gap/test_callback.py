@@ -16,14 +16,14 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
-from benchmarks.gap_processes import Leaky
+from benchmarks.gap_processes import Leaky, constant, known_model
 from sb3_double_dueling import (
     DoubleDuelingDQN,
     DoubleDuelingQRDQN,
     PredictionGapCallback,
     measure_prediction_gap,
 )
-from tests.test_gap_envs import FEW, FORKED, GlobalNoise, scaled
+from tests.gap.test_envs import FEW, FORKED, GlobalNoise, scaled
 
 SMALL = {"buffer_size": 500, "learning_starts": 10, "seed": 0, "device": "cpu"}
 
@@ -166,7 +166,8 @@ def test_bad_arguments_are_refused_at_once():
 def test_its_envs_are_built_once_and_closed(monkeypatch):
     closed = []
     monkeypatch.setattr(Leaky, "close", lambda env: closed.append(env))
-    model = model_on(Leaky(end_chance=0.5)).learn(60, callback=PredictionGapCallback(eval_freq=20, **FEW))
+    callback = PredictionGapCallback(lambda: Leaky(end_chance=0.5), eval_freq=20, **FEW)
+    model = model_on(Leaky(end_chance=0.5)).learn(60, callback=callback)
     assert len(closed) == 2 and model.env.envs[0].unwrapped not in closed
 
 
@@ -197,7 +198,24 @@ def test_masks_and_spaces_that_do_not_start_at_zero(algorithm):
     assert result.realized == q_values[:2].argmax() - 1
     assert result.value == pytest.approx(model.value_and_advantage(6)[0], abs=1e-6)
 
-    model.q_values = lambda observations: np.tile([1.0, 3.0, 9.0], (len(observations), 1))
+    model = known_model(Masked(), constant(1, 3, 9))
+    model.action_masking = True
     result = measure_prediction_gap(model, **FEW)
     assert (result.predicted, result.realized, result.advantage_spread) == (3, 0, 2)
     assert set(measure_prediction_gap(model, epsilon=1, **FEW).returns) == {-1, 0}
+
+
+def test_masks_are_read_from_infos_too():
+    env_id = max(name for name in gym.registry if name.startswith("Taxi-"))
+    model = known_model(env_id, constant(0, 0, 0, 1, 5, 5), gamma=0)  # it would pick up where nobody waits
+    assert measure_prediction_gap(model, **FEW).returns.min() == -10
+    model.action_masking = True
+    assert set(measure_prediction_gap(model, epsilon=0.5, n_streams=4).returns) <= {-1, 20}
+
+
+def test_an_env_without_masks_is_refused_before_training():
+    model = model_on(Leaky(end_chance=1))
+    model.action_masking = True
+    with pytest.raises(ValueError, match="action_masks"):
+        model.learn(100, callback=PredictionGapCallback())
+    assert model.num_timesteps == 0

@@ -1,0 +1,154 @@
+"""From what the user passed to envs that are ready to be measured on."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from sb3_double_dueling.agent import Agent
+from sb3_double_dueling.common.rng import seed_global_rngs
+from sb3_double_dueling.common.wrappers import layers
+from sb3_double_dueling.envs import make_env
+from sb3_double_dueling.envs.sharing import share_state
+from sb3_double_dueling.gap.copying import WHAT_TO_PASS, Copier, close
+from sb3_double_dueling.gap.probe import Probe, running_statistics
+from sb3_double_dueling.gap.wrappers import check_same_wrappers, preprocessing_for, rewrap
+from sb3_double_dueling.sb3.patches import borrowed, call_on_env, no_monitor_files, wrapped_in_workers
+from sb3_double_dueling.training.preprocessing import Preprocessing, unprocessed
+
+EnvSource = str | gym.Env | VecEnv | Callable[[], gym.Env | VecEnv] | None
+_SHARED = (
+    "Instances of this env share state, such as a simulator, so playing one would disturb the others. "
+    "Measure after training, or give each its own process: pass as eval_env `lambda: make_vec_env(MyEnv, 2, "
+    "vec_env_cls=SubprocVecEnv)`. If each new instance opens a simulator of its own, `MyEnv` is enough."
+)
+
+
+def overlaps(first: object, second: object) -> bool:
+    """Whether stepping one env would step the other."""
+
+    def innermost(env: object) -> set[int]:
+        base = layers(env)[-1] if isinstance(env, gym.Env | VecEnv) else None
+        envs = base.envs if isinstance(base, DummyVecEnv) else [base] if base is not None else []
+        return {id(layers(inner)[-1]) for inner in envs}
+
+    return bool(innermost(first) & innermost(second))
+
+
+def _vectorize(envs: list[gym.Env]) -> DummyVecEnv:
+    return DummyVecEnv([iter(envs).__next__] * len(envs))
+
+
+def _share_state(pair: list[gym.Env]) -> bool:
+    return share_state(Probe(pair[0], False, {}), Probe(pair[1], False, {}), seed_global_rngs)
+
+
+class Stage(ExitStack):
+    """
+    The envs that measurements play on: copies where those can be made and are independent, or else the
+    given envs themselves. Closing it closes what it built.
+
+    :param model: A model or an agent. Its training env is copied if ``env`` is None or that env itself
+    :param check_wrappers: Whether to refuse Gymnasium wrappers that differ from the training env's
+    """
+
+    def __init__(self, model: Any, env: EnvSource, n_streams: int, check_wrappers: bool):
+        super().__init__()
+        self.model, self.training_env = model, getattr(model, "env", None)
+        self._is_training_env = env is None or overlaps(env, self.training_env)
+        with ExitStack() as built:
+            self._given = self._open(self.training_env if self._is_training_env else env, n_streams, built)
+            self._base, size = layers(self._given)[-1], self._given.num_envs
+            # A custom Vec wrapper has room for its own number of envs.
+            is_fixed = unprocessed(self._given) is not self._base
+            step = size if is_fixed or not self._is_training_env else 1
+            self.n_streams = math.ceil(n_streams / step) * step
+            self._size = size if is_fixed else self.n_streams
+            if check_wrappers and self.training_env is not None:
+                check_same_wrappers(self._given, self.training_env)
+            self._agent()
+            self._copier: Copier | None = built.enter_context(Copier(self._base, self._is_training_env))
+            if self._shares_state(is_built=not isinstance(env, gym.Env | VecEnv | None)):
+                self._size, is_refused = 1, is_fixed and size > 1
+                in_workers = self.training_env and isinstance(layers(self.training_env)[-1], SubprocVecEnv)
+                if self._is_training_env or (self.training_env and not in_workers):
+                    built.pop_all()  # closing them could close the training env's simulator
+                    model._last_obs = None  # the trial has moved it, so training must start a new episode
+                    is_refused |= model.num_timesteps < model._total_timesteps
+                if is_refused:
+                    raise ValueError(_SHARED)
+            self.push(built.pop_all())
+
+    def _open(self, env: EnvSource, n_envs: int, built: ExitStack) -> VecEnv:
+        if env is None:
+            raise ValueError(f"The model has no training env to copy. {WHAT_TO_PASS}")
+        if isinstance(env, gym.Env | VecEnv):
+            return env if isinstance(env, VecEnv) else _vectorize([env])
+        envs: list[gym.Env] = []
+        while len(envs) < n_envs:
+            with no_monitor_files():  # the factory is often the one that built the training env
+                new = make_env(env) if isinstance(env, str) else env() if callable(env) else env
+            if not isinstance(new, gym.Env | VecEnv):
+                raise ValueError(f"Expected an id, a gymnasium.Env, a VecEnv or a factory, and got {new!r}.")
+            if overlaps(new, self.training_env):
+                raise ValueError("The env factory returned the training env itself. Make it build a new one.")
+            if envs and overlaps(new, envs[0]):
+                built.pop_all()  # `lambda: env`: the env is the caller's, and stays open
+                break
+            built.callback(close, new)
+            if isinstance(new, VecEnv):
+                return new
+            envs.append(new)
+        return _vectorize(envs)
+
+    def _shares_state(self, is_built: bool) -> bool:
+        """Choose between copies and the given envs, and say whether those chosen disturb each other."""
+        local: list[gym.Env] = self._base.envs if isinstance(self._base, DummyVecEnv) else []
+        shared = False
+        with ExitStack() as cleanup:
+            try:
+                copies = self._is_training_env or len(local) == 1 or (local and not is_built)
+                pair = self._copier.copies([0, 0], cleanup) if self._copier and copies else []
+            except ValueError:
+                if self._is_training_env:
+                    raise
+                pair = []
+            if pair and (shared := _share_state(pair)):
+                cleanup.pop_all()
+            if pair and (self._is_training_env or not shared):
+                return shared
+            self._copier = None
+            if len(local) > 1:  # each may have a simulator of its own, which only its copies share
+                return _share_state([cleanup.enter_context(borrowed(env)) for env in local[:2]])
+            return shared
+
+    def _agent(self) -> tuple[Agent, Preprocessing]:
+        """Today's agent for the envs beneath the stock Vec wrappers, and all of its preprocessing."""
+        steps, inner = preprocessing_for(self.model, self._given), unprocessed(self._given)
+        agent = self.model if isinstance(self.model, Agent) else Agent(self.model, Preprocessing())
+        agent = agent.with_preprocessing(steps - Preprocessing.of(inner))
+        agent.check_env(inner)
+        return agent, steps
+
+    @contextmanager
+    def prepared(self) -> Iterator[tuple[Agent, VecEnv, Preprocessing]]:
+        """The agent and the env of one measurement, and all the preprocessing between them."""
+        agent, steps = self._agent()
+        statistics = self.training_env and call_on_env(self.training_env, 0, running_statistics)
+        probe = partial(Probe, finite_horizon=agent.finite_horizon, statistics=statistics or {})
+        with ExitStack() as cleanup:
+            base = self._base
+            if self._copier is not None:
+                indices = [index % base.num_envs for index in range(self._size)]
+                base = _vectorize([probe(env) for env in self._copier.copies(indices, cleanup)])
+            elif isinstance(base, DummyVecEnv):
+                envs = [cleanup.enter_context(borrowed(env)) for env in base.envs[: self._size]]
+                base = _vectorize(list(map(probe, envs)))
+            elif isinstance(base, SubprocVecEnv):
+                base = cleanup.enter_context(wrapped_in_workers(copy(base), probe))  # its pending seeds stay
+            yield agent, rewrap(base, unprocessed(self._given), steps, self._is_training_env), steps
