@@ -17,9 +17,9 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
 
 from benchmarks.studies.definitions import MAX_BIAS, MINIPONG, Study
+from sb3_double_dueling import ablate
 from sb3_double_dueling.config import load_config
 from sb3_double_dueling.config.hyperparams import model_arguments
-from sb3_double_dueling.experiments import ablate
 
 
 def plain_run(study: Study, seed: int) -> float:

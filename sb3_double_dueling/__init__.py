@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sb3_double_dueling.agent import Agent
     from sb3_double_dueling.checkpoint import RollingCheckpointCallback
     from sb3_double_dueling.dqn import DoubleDuelingDQN
-    from sb3_double_dueling.experiments import ablate
+    from sb3_double_dueling.experiments.ablation import ablate
     from sb3_double_dueling.extractors import SmallCNN
     from sb3_double_dueling.gap import PredictionGapCallback, measure_prediction_gap
     from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
@@ -27,7 +27,7 @@ _HOMES = {
     "PredictionGapCallback": "gap",
     "RollingCheckpointCallback": "checkpoint",
     "SmallCNN": "extractors",
-    "ablate": "experiments",
+    "ablate": "experiments.ablation",
     "load_model": "sb3.loading",
     "measure_prediction_gap": "gap",
 }

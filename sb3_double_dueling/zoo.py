@@ -1,50 +1,107 @@
 """Our algorithms in rl_zoo3. It is an optional dependency: ``pip install "sb3-double-dueling[zoo]"``."""
 
+from collections import OrderedDict
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from rl_zoo3 import ALGOS
+import gymnasium as gym
+import rl_zoo3
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+from stable_baselines3.common import callbacks, evaluation
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_double_dueling.common.suggestions import did_you_mean
-from sb3_double_dueling.config.parsing import read_file
-from sb3_double_dueling.config.sources import shipped_presets
-from sb3_double_dueling.dqn import DoubleDuelingDQN
+from sb3_double_dueling.config.hyperparams import NORMALIZE_OPTIONS, keyword_arguments, merged, read_text
+from sb3_double_dueling.config.names import import_object
+from sb3_double_dueling.config.sources import find_entry
 from sb3_double_dueling.envs import register_third_party
-from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
-
-# Each of our classes, and the stock algorithm whose search space it shares.
-_ALGOS = {"dddqn": (DoubleDuelingDQN, "dqn"), "ddqrdqn": (DoubleDuelingQRDQN, "qrdqn")}
+from sb3_double_dueling.presets import ALGOS, PRESETS
+from sb3_double_dueling.training.masks import MaskReader
 
 
 class PresetManager(ExperimentManager):
-    """rl_zoo3's ``ExperimentManager``, which reads our presets for our algorithms.
-
-    ``config`` (``--conf-file``) may also be the name of a preset. Other algorithms are left as they are.
-    """
+    """rl_zoo3's ``ExperimentManager``, which for our algorithms reads settings as our own commands do."""
 
     def __init__(self, *args: Any, config: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs, config=config)  # type: ignore[misc]
-        preset = shipped_presets().get(config or self.algo)
-        if self.algo in _ALGOS and preset:
-            # As in our own commands, a preset names its algorithm or is named after it.
-            algo = read_file(preset).get("algo", preset.stem)
-            if algo != self.algo:
-                raise ValueError(f"The preset {preset.stem} is not for {self.algo}. Add --algo {algo}.")
-            self.config: str = str(preset)
+        self.source = config or self.algo
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        try:
-            hyperparams, saved = super().read_hyperparameters()
-        except ModuleNotFoundError as error:  # rl_zoo3 takes any name without a suffix for a module
-            hint = did_you_mean(self.config, shipped_presets())
-            raise ValueError(f"Cannot read --conf-file {self.config}: {error}.{hint}") from error
-        if self.algo in _ALGOS:
-            # Our `default` entries leave the policy open, and rl_zoo3 needs one. Its own take this.
-            saved["policy"] = hyperparams.setdefault("policy", "MlpPolicy")
-        return hyperparams, saved
+        if self.algo not in ALGOS:
+            return super().read_hyperparameters()
+        spec, given = gym.spec(self.env_name.gym_id), self.env_kwargs
+        self.env_kwargs: dict[str, Any] = {}  # rl_zoo3 would put them in place of the entry's
+        # Our entries may leave the policy open, and rl_zoo3 needs one.
+        entry = merged({"policy": "MlpPolicy"}, self._entry(spec))
+        entry = read_text(merged(entry, self.custom_hyperparams or {}), self.algo, spec)
+        if own := keyword_arguments("env_kwargs", entry.get("env_kwargs")):
+            self.eval_env_kwargs: dict[str, Any] = own | self.eval_env_kwargs
+        if own or given:
+            entry["env_kwargs"] = self.args.env_kwargs = own | given  # `enjoy` prefers the saved arguments
+        if self.continue_training:  # the model goes on normalising as it did
+            entry = {key: value for key, value in entry.items() if key not in NORMALIZE_OPTIONS.values()}
+            statistics = Path(self.trained_agent).parent / self.env_name / "vecnormalize.pkl"
+            entry["normalize"] = statistics.exists()
+        print(f"Hyperparameters from {PRESETS.get(self.source, self.source)}: {entry}")
+        return entry, OrderedDict(sorted(entry.items()))
+
+    def _entry(self, spec: gym.envs.registration.EnvSpec) -> dict[str, Any]:
+        if self.source not in PRESETS and not self.source.endswith((".yml", ".yaml")):
+            try:
+                return super().read_hyperparameters()[0]
+            except ModuleNotFoundError as error:  # rl_zoo3 takes any name without a suffix for a module
+                hint = did_you_mean(self.source, PRESETS)
+                raise ValueError(f"Cannot read --conf-file {self.source}: {error}.{hint}") from error
+        entry, algo, origin = find_entry(self.source, spec, self.algo)
+        if algo not in (None, self.algo):
+            raise ValueError(f"These settings ({origin}) are not for {self.algo}. Add --algo {algo}.")
+        if self.storage and self.study_name and self.trial_id is not None:
+            entry |= self.load_trial(self.storage, self.study_name, self.trial_id)
+        return entry
+
+
+class _MaskedPlay(VecEnvWrapper):
+    """An env that gives its masks to a model, for loops that call ``predict`` without them."""
+
+    masks: MaskReader | None = None
+
+    def player(self, model: Any) -> Any:
+        if not getattr(model, "action_masking", False):
+            return model
+        self.masks = masks = MaskReader(self.venv)
+        return SimpleNamespace(predict=lambda *a, **k: model.predict(*a, **k, action_masks=masks.read()))
+
+    def reset(self) -> Any:
+        observations = self.venv.reset()
+        if self.masks:
+            self.masks.note_reset()
+        return observations
+
+    def step_wait(self) -> Any:
+        step = self.venv.step_wait()
+        if self.masks:
+            self.masks.note_step(*step[2:])
+        return step
+
+
+def _evaluate_policy(model: Any, env: VecEnv, *args: Any, **kwargs: Any) -> Any:
+    play = _MaskedPlay(env)
+    return evaluation.evaluate_policy(play.player(model), play if play.masks else env, *args, **kwargs)
+
+
+def _create_test_env(*args: Any, **kwargs: Any) -> VecEnv:
+    """``enjoy`` loads its model next, and that model is to play this env."""
+    play = _MaskedPlay(rl_zoo3.create_test_env(*args, **kwargs))
+
+    def loader(algo: str) -> Any:
+        return SimpleNamespace(load=lambda *a, **k: play.player(rl_zoo3.ALGOS[algo].load(*a, **k)))
+
+    vars(import_module("rl_zoo3.enjoy"))["ALGOS"] = rl_zoo3.ALGOS | {algo: loader(algo) for algo in ALGOS}
+    return play
 
 
 def register() -> None:
@@ -52,11 +109,13 @@ def register() -> None:
 
     Call it before rl_zoo3's ``train()`` or ``enjoy()``. It also registers MinAtar, if that is installed.
     """
-    for name, (model_class, stock_name) in _ALGOS.items():
-        ALGOS[name] = model_class
-        HYPERPARAMS_SAMPLER[name] = HYPERPARAMS_SAMPLER[stock_name]
-        HYPERPARAMS_CONVERTER[name] = HYPERPARAMS_CONVERTER[stock_name]
-    # rl_zoo3 has no hook for this: it looks for an algorithm's presets only in its own folder.
-    import_module("rl_zoo3.train").ExperimentManager = PresetManager  # type: ignore[attr-defined]
+    for name, path in ALGOS.items():
+        rl_zoo3.ALGOS[name] = import_object(path)
+        for table in (HYPERPARAMS_SAMPLER, HYPERPARAMS_CONVERTER):
+            table[name] = table[name.removeprefix("dd")]  # type: ignore[assignment]
+    # rl_zoo3 has no hooks for other folders of presets, or for masks in evaluation, tuning and `enjoy`.
+    vars(import_module("rl_zoo3.train"))["ExperimentManager"] = PresetManager
+    vars(import_module("rl_zoo3.enjoy"))["create_test_env"] = _create_test_env
+    callbacks.evaluate_policy = _evaluate_policy  # type: ignore[assignment]
     if find_spec("minatar"):
         register_third_party("MinAtar/Breakout-v1")

@@ -2,6 +2,8 @@ import re
 import shutil
 import sys
 
+import gymnasium as gym
+import numpy as np
 import optuna
 import pytest
 import rl_zoo3
@@ -11,7 +13,7 @@ from rl_zoo3.train import train
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, zoo
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.config import load_config
-from sb3_double_dueling.config.sources import PRESETS
+from sb3_double_dueling.presets import PRESETS
 
 QUICK = [
     "-n",
@@ -105,6 +107,65 @@ def test_gap_finds_the_set_up_of_a_zoo_run(capsys):
     assert main(["gap", best, *option.split()]) == 0
 
 
+class Rotating(gym.Env):
+    """One action is legal at a time, and any other raises. Each of the four steps pays ``pay * bonus``."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(3)
+
+    def __init__(self, pay=1.0, bonus=1.0, method=False):
+        self.reward, self.in_info = pay * bonus, not method
+        if method:
+            self.action_masks = lambda: np.arange(3) == self.legal
+
+    def observe(self):
+        self.legal = self.np_random.integers(3)
+        return np.zeros(1, np.float32), {"action_mask": np.arange(3) == self.legal} if self.in_info else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe()
+
+    def step(self, action):
+        if action != self.legal:
+            raise RuntimeError("an illegal action")
+        self.time += 1
+        observation, info = self.observe()
+        return observation, self.reward, self.time == 4, False, info
+
+
+@pytest.mark.parametrize("method", [True, False], ids=["action_masks()", "info"])
+def test_evaluation_tuning_and_enjoy_have_the_masks_and_the_files_env(method, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(gym.registry, "Rotating-v0", gym.envs.registration.EnvSpec("Rotating-v0", Rotating))
+    (tmp_path / "mine.yml").write_text(
+        "Rotating-v0:\n  n_timesteps: 040\n  learning_starts: 38\n  buffer_size: 1e2\n  normalize: true\n"
+        f"  action_masking: 'true'\n  env_kwargs: {{pay: 5, method: {method}}}\n"
+    )
+    train = [
+        "zoo",
+        "train",
+        "--env",
+        "Rotating-v0",
+        "--conf-file",
+        "mine.yml",
+        "--env-kwargs",
+        "bonus:2",
+        "--eval-freq",
+        "20",
+    ]
+    assert main(train) == 0
+    evaluations = np.load("logs/dddqn/Rotating-v0_1/evaluations.npz")
+    assert evaluations["timesteps"].tolist() == [20, 40] and (evaluations["results"] == 40).all()
+    best = DoubleDuelingDQN.load("logs/dddqn/Rotating-v0_1/best_model")
+    assert best.normalize_observations and best.normalize_rewards
+
+    assert main(["zoo", "enjoy", "--env", "Rotating-v0", "-f", "logs", "--no-render", "-n", "20"]) == 0
+    assert "Mean reward: 40.00" in capsys.readouterr().out
+    assert main([*train, "--trained-agent", "logs/dddqn/Rotating-v0_1/Rotating-v0.zip"]) == 0
+    assert main([*train, *["--optimize", "--n-trials", "1", "--n-evaluations", "1", "--no-optim-plots"]]) == 0
+    assert "Value:  40.0" in capsys.readouterr().out
+
+
 def test_a_missing_zoo_names_the_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "rl_zoo3.train", None)
     assert main(["zoo", "train"]) == 2
@@ -113,7 +174,7 @@ def test_a_missing_zoo_names_the_extra(monkeypatch, capsys):
 
 @pytest.mark.parametrize("preset", ["dddqn", "ddqrdqn", "rainbow"])
 def test_every_preset_entry_is_valid_and_has_numbers_that_rl_zoo3_reads_as_numbers(preset):
-    entries = yaml.safe_load((PRESETS / f"{preset}.yml").read_text())
+    entries = yaml.safe_load(PRESETS[preset].read_text())
     examples = {"default": "FrozenLake-v1", "atari": "ALE/Pong-v5", "minatar": "MinAtar/Asterix-v0"}
     for key in entries.keys() - {"algo"}:
         assert load_config(examples.get(key, key), preset).hyperparams == entries[key]

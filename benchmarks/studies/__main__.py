@@ -6,8 +6,8 @@ from pathlib import Path
 from benchmarks.studies.definitions import STUDIES
 from benchmarks.studies.export import export
 from benchmarks.studies.page import RESULTS, ROOT, write_page
+from sb3_double_dueling import ablate
 from sb3_double_dueling.common.suggestions import check_names
-from sb3_double_dueling.experiments import ablate
 from sb3_double_dueling.experiments.report.verdict import summary
 
 

@@ -7,7 +7,6 @@ import pandas as pd
 
 from benchmarks.studies.definitions import Study
 from sb3_double_dueling.experiments.report.figures import over_seeds
-from sb3_double_dueling.experiments.report.page import versions
 from sb3_double_dueling.experiments.results import KEYS, Results
 
 
@@ -19,9 +18,7 @@ def export(study: Study, results: Results, folder: Path) -> None:
     runs.to_csv(folder / "runs.csv", index=False, float_format="%.6g")
     if study.curves:
         _curves(study, results).to_csv(folder / "curves.csv", index=False, float_format="%.5g")
-    facts = results.definition | {
-        "versions": versions(results),
-    }
+    facts = results.definition | {"versions": results.versions}
     (folder / "study.json").write_text(json.dumps(facts, indent=1) + "\n")
 
 

@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from benchmarks.studies.definitions import STUDIES, Study
+from sb3_double_dueling.common.formats import number, with_interval
 from sb3_double_dueling.experiments.folder import LABELS
 from sb3_double_dueling.experiments.report.figures import draw_bands, over_seeds, panels
-from sb3_double_dueling.experiments.report.verdict import number, with_interval
 from sb3_double_dueling.experiments.statistics import Effect, compare, mean_interval
 
 ROOT = Path(__file__).parents[2]

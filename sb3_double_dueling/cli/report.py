@@ -2,10 +2,7 @@
 
 import argparse
 import shlex
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from sb3_double_dueling.experiments.results import Results
+from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,15 +13,13 @@ def run(args: argparse.Namespace) -> int:
     from sb3_double_dueling.experiments.report.page import write_report
     from sb3_double_dueling.experiments.results import Results
 
-    results = Results(args.folder)
-    write_report(results)
-    print_results(results)
+    print_results(write_report(Results(args.folder)).parent)
     return 0
 
 
-def print_results(results: "Results") -> None:
+def print_results(folder: Path) -> None:
     from sb3_double_dueling.experiments.report.verdict import summary
+    from sb3_double_dueling.experiments.results import Results
 
-    print(summary(results))
-    print(f"\nReport: {results.path / 'report.html'}")
-    print(f"Curves: tensorboard --logdir {shlex.quote(str(results.path / 'tensorboard'))}")
+    print(f"{summary(Results(folder))}\n\nReport: {folder / 'report.html'}")
+    print(f"Curves: tensorboard --logdir {shlex.quote(str(folder / 'tensorboard'))}")

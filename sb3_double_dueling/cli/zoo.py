@@ -7,9 +7,7 @@ from importlib import import_module
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", choices=["train", "enjoy"])
-    parser.add_argument(
-        "arguments", nargs=argparse.REMAINDER, help="the script's own; `zoo train --help` lists them"
-    )
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own: see `zoo train -h`")
 
 
 def run(args: argparse.Namespace) -> int:

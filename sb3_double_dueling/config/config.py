@@ -1,8 +1,6 @@
 """What to train on and how: an env and one entry of a hyperparameter file in rl_zoo3's format."""
 
-import inspect
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,31 +8,23 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
-from sb3_double_dueling.common.suggestions import check_names, did_you_mean
+from sb3_double_dueling.common.rules import count
+from sb3_double_dueling.common.suggestions import check_names
+from sb3_double_dueling.config import hyperparams as entries
 from sb3_double_dueling.config.describe import describe
-from sb3_double_dueling.config.hyperparams import (
-    ALGOS,
-    as_list,
-    constructors,
-    count,
-    keyword_arguments,
-    model_arguments,
-)
-from sb3_double_dueling.config.names import find_env_spec, import_module, import_object, parameters
-from sb3_double_dueling.config.parsing import evaluate, unquoted
+from sb3_double_dueling.config.hyperparams import as_list, constructors, keyword_arguments, merged
+from sb3_double_dueling.config.names import import_object, parameters
+from sb3_double_dueling.config.parsing import evaluate
 from sb3_double_dueling.config.sources import find_entry
-from sb3_double_dueling.masks import check_has_masks
-
-DEFAULT_TIMESTEPS = 100_000
-# How constructors, other than by a ValueError, refuse an argument.
-_REFUSALS = (TypeError, AssertionError, AttributeError, KeyError, RuntimeError, gym.error.Error)
+from sb3_double_dueling.envs.making import find_spec, import_env_module, make_env
+from sb3_double_dueling.presets import ALGOS
+from sb3_double_dueling.training.masks import MaskReader
 
 
 @dataclass(frozen=True)
@@ -59,19 +49,18 @@ class Config:
     def __post_init__(self) -> None:
         object.__setattr__(self, "_spec", _find_spec(self.env, self.imports))
         check_names([self.algo], ALGOS, "algorithm")
-        model_arguments(self.algo, self.hyperparams)
-        for key in ("n_timesteps", "n_envs", "frame_stack"):
-            if self.hyperparams.get(key) is not None:
-                count(key, self.hyperparams[key])
-        for key in ("env_wrapper", "vec_env_wrapper", "callback"):
-            constructors(key, self.hyperparams.get(key))
-        self._kwargs("env_kwargs")
-        check_names(self._kwargs("monitor_kwargs"), parameters(Monitor), "key in monitor_kwargs")
-        self._normalize_kwargs()
+        entries.model_arguments(self.algo, self.hyperparams)
+        for key, value in self.hyperparams.items():
+            if key in entries.COUNT_KEYS and value is not None:
+                count(1).check(key, value)
+            elif key in entries.CLASS_KEYS:
+                constructors(key, value)
+            elif key in entries.RECEIVERS:
+                check_names(self._kwargs(key), parameters(entries.RECEIVERS[key]), f"key in {key}")
 
     @property
     def n_timesteps(self) -> int:
-        return int(self.hyperparams.get("n_timesteps") or DEFAULT_TIMESTEPS)
+        return int(self.hyperparams.get("n_timesteps") or 100_000)
 
     @property
     def model_class(self) -> Any:
@@ -79,16 +68,14 @@ class Config:
 
     def updated(self, overrides: Mapping[str, Any]) -> "Config":
         """A copy with some entries replaced. ``env_kwargs.noise`` or the like replaces one inner key."""
-        return replace(self, hyperparams=_updated(self.hyperparams, overrides))
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data for JSON. Functions are only described, so they do not survive :meth:`from_dict`."""
-        return describe({key: getattr(self, key) for key in ("env", "algo", "hyperparams", "imports")})
+        entry = merged(self.hyperparams, overrides)
+        return replace(self, hyperparams=entries.read_text(entry, self.algo, self._spec or self.env))  # type: ignore[arg-type]
 
     def to_record(self) -> dict[str, Any]:
-        """:meth:`to_dict`, with env arguments as text if JSON would change their tuples or numeric keys."""
-        data, kwargs = self.to_dict(), self._kwargs("env_kwargs")
-        with suppress(ValueError):  # only literals can be read back
+        """Plain data for JSON. Functions are only named, so they do not survive :meth:`from_dict`."""
+        data = describe({key: getattr(self, key) for key in ("env", "algo", "hyperparams", "imports")})
+        kwargs = self._kwargs("env_kwargs")
+        with suppress(ValueError):  # JSON would change tuples and numeric keys, which text keeps
             if describe(kwargs) != kwargs == evaluate(repr(kwargs)):
                 data["hyperparams"]["env_kwargs"] = repr(kwargs)
         return data
@@ -98,28 +85,25 @@ class Config:
         return cls(data["env"], data["algo"], dict(data["hyperparams"]), tuple(data["imports"]))
 
     def make_env(self, seed: int | None, n_envs: int | None = None, render_mode: str | None = None) -> VecEnv:
-        """The env, wrapped in this order: monitor, wrappers, vector wrappers, frame stack, normalisation.
+        """The env, wrapped in this order: monitor, wrappers, vector wrappers, frame stack, VecNormalize.
 
         :param seed: Env ``i`` is seeded with ``seed + i``.
         :param n_envs: How many copies. By default the entry's ``n_envs``, or one.
         :param render_mode: Passed to the env if given.
         """
         for module in self.imports:
-            import_module(module)
+            import_env_module(module)
         kwargs = self._kwargs("env_kwargs") | ({"render_mode": render_mode} if render_mode else {})
-        env: VecEnv = make_vec_env(
-            partial(self._make_one, kwargs),
-            n_envs=int(n_envs or self.hyperparams.get("n_envs") or 1),
-            seed=seed,
-            wrapper_class=partial(self._wrap, "env_wrapper"),
-            monitor_kwargs=self._kwargs("monitor_kwargs"),
-        )
+        make, n_envs = partial(self._make_one, kwargs), int(n_envs or self.hyperparams.get("n_envs") or 1)
+        wrap, monitor = partial(self._wrap, "env_wrapper"), self._kwargs("monitor_kwargs")
+        env = make_vec_env(make, n_envs, seed, wrapper_class=wrap, monitor_kwargs=monitor)
         env = self._wrap("vec_env_wrapper", env)
         if frames := self.hyperparams.get("frame_stack"):
             env = _construct(VecFrameStack, env, int(frames))
         # rl_zoo3 stacks last, which fails off-policy: the buffer stores what enters VecNormalize.
-        if (normalize := self._normalize_kwargs()) is not None:
-            env = VecNormalize(env, **normalize)
+        if self.hyperparams.get("normalize") not in (None, False):
+            kwargs = {"gamma": self.hyperparams.get("gamma", 0.99)} | self._kwargs("normalize")
+            env = VecNormalize(env, **kwargs)
         return env
 
     def make_model(self, env: VecEnv, seed: int | None, **extra: Any) -> Any:
@@ -127,44 +111,29 @@ class Config:
 
         :param extra: Constructor arguments that go over the entry's.
         """
-        arguments = {"policy": _policy_for(env.observation_space)}
-        arguments |= model_arguments(self.algo, self.hyperparams) | extra
-        try:
-            model = self.model_class(env=env, seed=seed, **arguments)
-        except _REFUSALS as error:
-            raise ValueError(f"Cannot build the model from these hyperparameters: {error}") from error
-        if model.action_masking:
-            check_has_masks(env)
+        policy = "CnnPolicy" if is_image_space(env.observation_space) else "MlpPolicy"
+        policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else policy
+        arguments = {"policy": policy} | entries.model_arguments(self.algo, self.hyperparams)
+        model = _construct(self.model_class, env=env, seed=seed, **arguments | extra)
+        if model.action_masking and not (masks := MaskReader(env)).has_method:
+            env.reset()  # to refuse an env without masks now, before anything is written
+            masks.note_reset()
+            masks.read()
+            env.seed(seed)
         return model
 
     def make_callbacks(self) -> list[BaseCallback]:
         """New instances of the entry's ``callback`` classes."""
-        entries = constructors("callback", self.hyperparams.get("callback"))
-        return [_construct(cls, **kwargs) for cls, kwargs in entries]
+        found = constructors("callback", self.hyperparams.get("callback"))
+        return [_construct(cls, **kwargs) for cls, kwargs in found]
 
     def _kwargs(self, key: str) -> dict[str, Any]:
         return keyword_arguments(key, self.hyperparams.get(key))
 
-    def _normalize_kwargs(self) -> dict[str, Any] | None:
-        normalize = self.hyperparams.get("normalize")
-        if normalize is None or normalize is False:
-            return None
-        kwargs = {} if normalize is True else self._kwargs("normalize")
-        check_names(kwargs, parameters(VecNormalize), "key in normalize")
-        return {"gamma": self.hyperparams.get("gamma", 0.99)} | kwargs
-
     def _make_one(self, kwargs: dict[str, Any]) -> gym.Env:
-        make = self.env if callable(self.env) else partial(gym.make, self._spec or self.env)
-        try:
-            env = make(**kwargs)
-        except _REFUSALS as error:
-            unexpected = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-            if unexpected and self._spec:
-                known = _env_parameters(self._spec)
-                hint = did_you_mean(unexpected[1], known) or f" It takes: {', '.join(known) or 'none'}."
-                raise ValueError(f"{self.env} has no argument {unexpected[1]!r}.{hint}") from error
-            raise ValueError(f"Cannot make {describe(self.env)}: {type(error).__name__}: {error}") from error
-        if not isinstance(env, gym.Env):
+        if not callable(self.env):
+            return make_env(self._spec or self.env, **kwargs)
+        if not isinstance(env := _construct(self.env, **kwargs), gym.Env):
             raise ValueError(f"The env factory must return one gymnasium.Env, not a {type(env).__name__}.")
         return env
 
@@ -190,57 +159,35 @@ def load_config(
     :param source: A preset's name, a YAML file, or a dict; by env id or as a single entry. By default,
         the algorithm's preset for this env if there is one, and otherwise SB3's defaults.
     :param algo: ``"dddqn"`` or ``"ddqrdqn"``. By default the source's top-level ``algo``; failing that,
-        ``"ddqrdqn"`` if the entry sets ``n_quantiles``, and otherwise ``"dddqn"``.
+        ``"ddqrdqn"`` for a file named after QR-DQN or an entry with ``n_quantiles``, and else ``"dddqn"``.
     :param overrides: Entries that go over the source's, as in :meth:`Config.updated`.
     :param env_kwargs: Arguments of the env, added to the source's.
     :param wrappers: Env wrappers, applied after the source's.
     :param imports: Modules to import first, such as one that registers the env.
     """
-    if algo is not None:
-        check_names([algo], ALGOS, "algorithm")
+    check_names(as_list(algo), ALGOS, "algorithm")
     imports = tuple(as_list(imports))
-    entry, source_algo, origin = find_entry(source, _find_spec(env_id, imports), algo or "dddqn")
-    entry = _updated({key: unquoted(value) for key, value in entry.items()}, overrides or {})
-    entry = _updated(entry, {f"env_kwargs.{key}": value for key, value in (env_kwargs or {}).items()})
+    entry, source_algo, origin = find_entry(source, _find_spec(env_id, imports), algo)
+    entry = merged(merged({}, entry), overrides or {})
+    entry = merged(entry, {f"env_kwargs.{key}": value for key, value in (env_kwargs or {}).items()})
     if wrappers := as_list(wrappers):
         entry["env_wrapper"] = as_list(entry.get("env_wrapper")) + wrappers
     quantiles = "n_quantiles" in keyword_arguments("policy_kwargs", entry.get("policy_kwargs"))
-    return Config(
-        env_id, algo or source_algo or ("ddqrdqn" if quantiles else "dddqn"), entry, imports, origin
-    )
+    algo = algo or source_algo or ("ddqrdqn" if quantiles else "dddqn")
+    return Config(env_id, algo, {}, imports, origin).updated(entry)
 
 
 def _construct(cls: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Libraries refuse an argument in many ways. The cause stays attached, since it may be a user's bug."""
     try:
         return cls(*args, **kwargs)
-    except _REFUSALS as error:
-        raise ValueError(f"Cannot apply {describe(cls)}: {error}") from error
+    except (TypeError, AssertionError, AttributeError, KeyError, RuntimeError, gym.error.Error) as error:
+        raise ValueError(f"Cannot make {describe(cls)}: {type(error).__name__}: {error}") from error
 
 
-def _env_parameters(spec: EnvSpec) -> list[str]:
-    make: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-    return list(parameters(make) if isinstance(make, type) else inspect.signature(make).parameters)
-
-
-def _find_spec(env: Any, imports: Iterable[str]) -> EnvSpec | None:
+def _find_spec(env: str | Callable, imports: Iterable[str]) -> EnvSpec | None:
     for module in imports:
-        import_module(module)
+        import_env_module(module)
     if not isinstance(env, str) and not callable(env):
-        raise ValueError(
-            "Every run needs a new env: give an env id, or a function such as `lambda: MyEnv()`."
-        )
-    return find_env_spec(env) if isinstance(env, str) else None
-
-
-def _updated(entry: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    entry = dict(entry)
-    for name, value in overrides.items():
-        outer, dot, inner = name.partition(".")
-        entry[outer] = _updated(keyword_arguments(outer, entry.get(outer)), {inner: value}) if dot else value
-    return entry
-
-
-def _policy_for(space: gym.Space) -> Any:
-    if isinstance(space, gym.spaces.Dict):
-        return "MultiInputPolicy"
-    return "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+        raise ValueError("Every run needs a new env: give an env id, or a function like `lambda: MyEnv()`.")
+    return find_spec(env) if isinstance(env, str) else None

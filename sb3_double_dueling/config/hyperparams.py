@@ -1,51 +1,32 @@
-"""Check the entries of an rl_zoo3-style file and turn them into constructor arguments."""
+"""Turn the entries of an rl_zoo3-style file into constructor arguments, which ``RULES`` checks."""
 
-import numbers
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
+
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.config.names import import_object, parameters
-from sb3_double_dueling.config.parsing import evaluate
-from sb3_double_dueling.schedules import ExponentialSchedule
+from sb3_double_dueling.config.parsing import as_meant, evaluate
+from sb3_double_dueling.networks import NetworkOptions
+from sb3_double_dueling.presets import ALGOS
+from sb3_double_dueling.training.settings import RULES
 
-ALGOS = {
-    "dddqn": "sb3_double_dueling.dqn.DoubleDuelingDQN",
-    "ddqrdqn": "sb3_double_dueling.qrdqn.DoubleDuelingQRDQN",
-}
 # rl_zoo3's keys that are not arguments of the model.
-RUN_KEYS = frozenset(
-    {"n_timesteps", "n_envs", "frame_stack", "normalize", "callback"}
-    | {"env_kwargs", "monitor_kwargs", "env_wrapper", "vec_env_wrapper"}
-)
-
-
-@cache
-def _model_parameters(algo: str) -> dict[str, Any]:
-    found = parameters(import_object(ALGOS[algo]))
-    return {
-        name: p.annotation for name, p in found.items() if name not in ("env", "seed", "_init_setup_model")
-    }
-
-
-def _is_number(value: Any) -> bool:
-    return (
-        isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(float(value)) < float("inf")
-    )
-
-
-def count(name: str, value: Any, minimum: int = 1) -> int:
-    """``value`` as an int, so that 1e5 is a valid size."""
-    if not _is_number(value) or value != int(value) or value < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
-    return int(value)
+COUNT_KEYS = ("n_timesteps", "n_envs", "frame_stack")
+CLASS_KEYS = ("env_wrapper", "vec_env_wrapper", "callback")
+RECEIVERS = {"normalize": VecNormalize, "monitor_kwargs": Monitor}
+RUN_KEYS = {*COUNT_KEYS, *CLASS_KEYS, *RECEIVERS, "env_kwargs"}
+#: The model's option for each switch of ``VecNormalize``.
+NORMALIZE_OPTIONS = {"norm_obs": "normalize_observations", "norm_reward": "normalize_rewards"}
 
 
 def keyword_arguments(name: str, value: Any) -> dict[str, Any]:
     """A mapping, or text like ``dict(a=1)``, as a new dict."""
     value = evaluate(value) if isinstance(value, str) else value
-    if value is None:
+    if value is None or (name == "normalize" and isinstance(value, bool)):
         return {}
     if not isinstance(value, Mapping):
         raise ValueError(f"{name} must be a mapping or text like dict(key=1), not {value!r}.")
@@ -70,54 +51,69 @@ def as_list(value: Any) -> list:
     return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _schedule(name: str, value: Any) -> Any:
-    if isinstance(value, str) and value.startswith("lin_"):
-        value = f"LinearSchedule({value.removeprefix('lin_')}, 0.0, 1.0)"
-    schedule = evaluate(value) if isinstance(value, str) else value
-    if name == "exploration_schedule" and isinstance(schedule, ExponentialSchedule):
-        return schedule
-    if isinstance(schedule, type) or not (callable(schedule) or (_is_number(schedule) and schedule >= 0)):
-        raise ValueError(f"{name} must be a number such as 1e-4, lin_1e-4 or a schedule, not {value!r}.")
-    return schedule
+def merged(entry: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """``entry`` with some keys replaced. A ``normalize`` becomes the model's options if they can say it."""
+    entry = dict(entry)
+    for name, value in overrides.items():
+        outer, dot, inner = str(name).partition(".")
+        before = entry.get(outer)
+        if outer == "normalize":
+            switches = {key: entry.pop(option, False) for key, option in NORMALIZE_OPTIONS.items()}
+            before = switches if any(switches.values()) else before
+        entry[outer] = merged(keyword_arguments(outer, before), {inner: value}) if dot else value
+        if outer == "normalize":
+            entry |= _normalization(entry.pop(outer))
+    return entry
 
 
-def _argument(name: str, value: Any, annotation: Any) -> Any:
-    if name == "learning_rate" or (name.endswith("_schedule") and value is not None):
-        return _schedule(name, value)
+def _normalization(value: Any) -> dict[str, Any]:
+    value = as_meant("normalize", value, _types(VecNormalize) if isinstance(value, dict) else "bool str")
+    if (kwargs := keyword_arguments("normalize", value)).keys() - NORMALIZE_OPTIONS.keys():
+        return {"normalize": kwargs}
+    options = {option: bool(kwargs.get(key, True)) for key, option in NORMALIZE_OPTIONS.items()}
+    return {} if value in (None, False) else options
+
+
+def read_text(entry: dict[str, Any], algo: str, env: EnvSpec | Callable) -> dict[str, Any]:
+    """``entry`` with each text read as the type that its parameter takes."""
+    make: Any = env.entry_point if isinstance(env, EnvSpec) else env
+    types: dict[str, Any] = _types(model := import_object(ALGOS[algo])) | dict.fromkeys(COUNT_KEYS, "int")
+    types["policy_kwargs"] = _types(model.policy_aliases["MlpPolicy"]) | _types(NetworkOptions)
+    types["monitor_kwargs"] = _types(Monitor)
+    if entry.get("env_kwargs"):
+        types["env_kwargs"] = _types(load_env_creator(make) if isinstance(make, str) else make)
+    for key in CLASS_KEYS:
+        paths = [path for item in as_list(entry.get(key)) if isinstance(item, dict) for path in item]
+        types[key] = {path: _types(constructors(key, path)[0][0]) for path in paths if "." in str(path)}
+    return as_meant("", entry, types)
+
+
+def _types(target: Callable) -> dict[str, str]:
+    return {name: f"{p.annotation} {type(p.default).__name__}" for name, p in parameters(target).items()}
+
+
+def _argument(name: str, value: Any) -> Any:
     if name.endswith("_kwargs"):
-        inner = keyword_arguments(name, value)
-        return {key: _argument(str(key), item, None) for key, item in inner.items()}
-    if isinstance(value, str) and (name.endswith(("_class", "_fn")) or (name == "policy" and "." in value)):
-        return evaluate(value)
-    if name == "train_freq":
-        value = evaluate(value) if isinstance(value, str) else value
-        if isinstance(value, (list, tuple)) and len(value) == 2:
-            check_names(value[1:], ("step", "episode"), "unit of train_freq")
-            return count(name, value[0]), value[1]
-        return count(name, value)
-    if annotation is int:
-        return count(
-            name, value, minimum={"gradient_steps": -1, "learning_starts": 0, "verbose": 0}.get(name, 1)
-        )
-    if (annotation is float or (annotation == float | None and value is not None)) and not _is_number(value):
-        raise ValueError(f"{name} must be a number such as 0.99 or 1e-4, not {value!r}.")
-    if annotation is bool and not isinstance(value, bool):
-        raise ValueError(f"{name} must be true or false, not {value!r}.")
-    return value
+        return {key: _argument(str(key), item) for key, item in keyword_arguments(name, value).items()}
+    if not isinstance(value, str):
+        return value
+    if value.startswith("lin_") and name in RULES:
+        return evaluate(f"LinearSchedule({value.removeprefix('lin_')}, 0.0, 1.0)")
+    is_class = name.endswith(("_class", "_fn")) or (name == "policy" and "." in value)
+    return evaluate(value) if is_class or (name in RULES and value.endswith((")", "]"))) else value
 
 
 def model_arguments(algo: str, hyperparams: Mapping[str, Any]) -> dict[str, Any]:
     """The model's constructor arguments among ``hyperparams``, checked and converted."""
-    known = _model_parameters(algo)
+    known = parameters(import_object(ALGOS[algo])).keys() - {"env", "seed", "_init_setup_model"}
     if "seed" in hyperparams:
         raise ValueError("The seed is not a hyperparameter: remove it, and give it to the command instead.")
-    check_names(hyperparams, RUN_KEYS | known.keys(), "hyperparameter")
-    arguments = {key: _argument(key, value, known[key]) for key, value in hyperparams.items() if key in known}
-
-    policies = import_object(ALGOS[algo]).policy_aliases
-    policy = arguments.get("policy", "MlpPolicy")
+    check_names(hyperparams, RUN_KEYS | known, "hyperparameter")
+    arguments = {key: _argument(key, value) for key, value in hyperparams.items() if key in known}
+    arguments |= {key: RULES[key].check(key, value) for key, value in arguments.items() if key in RULES}
+    policy, aliases = arguments.get("policy", "MlpPolicy"), import_object(ALGOS[algo]).policy_aliases
     if not isinstance(policy, type):
-        check_names([policy], policies, "policy")
-        policy = policies[policy]
-    check_names(arguments.get("policy_kwargs", {}), parameters(policy), f"key in {algo}'s policy_kwargs")
+        check_names([policy], aliases, "policy")
+    options = parameters(aliases.get(policy, policy)) | parameters(NetworkOptions)
+    check_names(arguments.get("policy_kwargs", {}), options, f"key in {algo}'s policy_kwargs")
     return arguments

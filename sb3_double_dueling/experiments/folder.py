@@ -5,15 +5,21 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from sb3_double_dueling.common.files import atomic_write, check_format_version
 
-FORMAT_VERSION = 1
+# Version 1 had no `fingerprints`, and neighbouring seeds shared env streams.
+FORMAT_VERSION = 2
 # Each variant's `double` and `dueling`, and its name in prose.
 VARIANTS = {"dqn": (False, False), "double": (True, False), "dueling": (False, True), "both": (True, True)}
 LABELS = {"dqn": "DQN", "double": "Double", "dueling": "Dueling", "both": "Double + Dueling"}
+#: The columns of an evaluation, each with its name in ``GapResult.scalars``.
+MEASURES = dict(score="score", gap="mean", predicted="predicted", realized="realized", start_gap="start")
 
 
 def run_name(setting: str, variant: str, seed: int) -> str:
@@ -30,63 +36,70 @@ def write_text(path: Path, text: str) -> None:
 
 
 class StudyFolder:
-    """
-    :param path: The folder, which need not exist yet.
-    """
+    """The files of the study in ``path``, which need not exist yet."""
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
         self._study_file = self.path / "study.json"
 
     def study(self) -> dict[str, Any]:
-        """The study's ``definition``, the ``origin`` of its settings, and its ``planned`` runs' settings."""
+        """What :meth:`save_study` wrote."""
         if not self._study_file.is_file():
-            raise ValueError(f"{self.path} holds no study: it has no study.json.")
+            raise ValueError(f"{self.path} holds no study: it has no study.json. Choose another folder.")
         study = _read(self._study_file, "Restore it, or choose another folder.")
         if not isinstance(study, dict) or "format_version" not in study:
             raise ValueError(f"{self._study_file} was not written by `ablate`. Choose another folder.")
         check_format_version(study["format_version"], FORMAT_VERSION, str(self._study_file))
         return study
 
-    def claim(self, definition: dict[str, Any], origin: str, planned: dict[str, str]) -> None:
-        """Start a study here or extend it. A folder that holds anything else is refused.
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other studies out. The system frees the lock however this process ends."""
+        if self._study_file.exists() or any(self.path.glob("[!.]*")):
+            self.study()  # leave no lock file among other people's files
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise ValueError(f"A study is running in {self.path}. Wait, or choose another folder.") from None
+        with lock:
+            yield
 
-        :param definition: All that a run's result depends on, but for its setting, variant and seed.
+    def extendable(self, definition: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+        """The finished part of ``planned`` and ``fingerprints``. The runs of another study are refused."""
+        if not (finished := self.finished()):
+            return {}, {}
+        study = self.study()
+        if study["format_version"] < FORMAT_VERSION:
+            raise ValueError(
+                f"The runs in {self.path} are from an earlier release, which seeded and normalised envs in "
+                "another way. `report` still reads them. Choose another folder for new runs."
+            )
+        if differences := "; ".join(_differences(study["definition"], json.loads(json.dumps(definition)))):
+            raise ValueError(f"{self.path} holds a different study ({differences}). Choose another folder.")
+        planned = {name: label for name, label in study["planned"].items() if name in finished}
+        return planned, {label: study["fingerprints"][label] for label in planned.values()}
+
+    def save_study(self, definition: dict, origin: str, planned: dict, fingerprints: dict) -> None:
+        """
+        :param definition: The settings that all runs share.
         :param origin: Where the hyperparameters came from.
         :param planned: Each run's setting, by the run's name.
+        :param fingerprints: The env's ``Fingerprint`` at each setting.
         """
-        if self._study_file.exists():
-            study = self.study()
-            differences = list(_differences(study["definition"], json.loads(json.dumps(definition))))
-            if not differences:
-                finished = self.finished()
-                planned = {
-                    name: text for name, text in study["planned"].items() if name in finished
-                } | planned
-            elif self.finished():
-                raise ValueError(
-                    f"{self.path} holds a different study ({'; '.join(differences)}). "
-                    "Choose another folder, or repeat that study's settings to extend it."
-                )
-        elif self.path.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-            raise ValueError(f"{self.path} is not empty and holds no study. Choose a new or empty folder.")
-        study = {
-            "format_version": FORMAT_VERSION,
-            "definition": definition,
-            "origin": origin,
-            "planned": planned,
-        }
-        write_text(self._study_file, json.dumps(study, indent=1))
+        study = {"definition": definition, "origin": origin, "planned": planned, "fingerprints": fingerprints}
+        write_text(self._study_file, json.dumps({"format_version": FORMAT_VERSION} | study, indent=1))
 
     def finished(self) -> set[str]:
         return {path.stem for path in self.path.glob("runs/[!.]*.json")}
 
-    def save_run(self, name: str, record: dict[str, Any]) -> None:
-        write_text(self.path / "runs" / f"{name}.json", json.dumps(record))
-        self._failure_file(name).unlink(missing_ok=True)
-
-    def save_failure(self, name: str, traceback: str) -> None:
-        write_text(self._failure_file(name), traceback)
+    def save_outcome(self, name: str, outcome: dict[str, Any] | str) -> None:
+        """Save a run's record, or the traceback of its failure."""
+        if isinstance(outcome, str):
+            write_text(self._failure_file(name), outcome)
+        else:
+            write_text(self.path / "runs" / f"{name}.json", json.dumps(outcome))
+            self._failure_file(name).unlink(missing_ok=True)
 
     def records(self) -> dict[str, dict[str, Any]]:
         mend = "Delete it, and `ablate` will repeat that run."

@@ -1,6 +1,7 @@
 """A study's files as tidy tables, and the effects in them."""
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -24,8 +25,7 @@ class Results:
 
     def __init__(self, folder: str | os.PathLike) -> None:
         files = StudyFolder(folder)
-        study = files.study()
-        records = files.records()
+        study, records = files.study(), files.records()
         self.path = files.path
         self.definition: dict[str, Any] = study["definition"]
         self.origin: str = study["origin"]
@@ -33,11 +33,11 @@ class Results:
         self.failures = files.failures()
         self.unfinished = sorted(study["planned"].keys() - records.keys() - self.failures.keys())
 
-        planned = [*study["planned"].values()]
-        found = sorted({record["setting"] for record in records.values()})
-        self.settings = [setting for setting in dict.fromkeys(planned + found) if setting in found]
-        if all(map(is_number, self.settings)):
-            self.settings.sort(key=float)
+        found = {records[name]["setting"] for name in records}
+        self.settings = [each for each in dict.fromkeys(study["planned"].values()) if each in found]
+        self.settings += sorted(found.difference(self.settings))
+        with suppress(ValueError):
+            self.settings = sorted(self.settings, key=float)
 
         def order(name: str) -> tuple[int, int, int]:
             setting, variant, seed = (records[name][key] for key in KEYS)
@@ -73,12 +73,15 @@ class Results:
         families = [(self.samples(setting, measure), measure == "score") for setting, measure in keys]
         return dict(zip(keys, compare(families), strict=True))
 
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        table = pd.DataFrame([record["versions"] for record in self.records.values()])
+        return {str(name): " and ".join(sorted(set(column.dropna()))) for name, column in table.items()}
+
     def samples(self, setting: str, measure: str) -> dict[str, np.ndarray]:
         """For each variant, one column of :attr:`runs` at one setting."""
-        runs = self.runs[self.runs["setting"] == setting]
-        return {
-            str(name): rows[measure].to_numpy(float) for name, rows in runs.groupby("variant", sort=False)
-        }
+        groups = self.runs[self.runs["setting"] == setting].groupby("variant", sort=False)
+        return {str(name): rows[measure].to_numpy(float) for name, rows in groups}
 
     def write_csv(self) -> None:
         effects = pd.DataFrame(
@@ -87,25 +90,10 @@ class Results:
             for (setting, measure), found in self.effects.items()
             for name, effect in found.items()
         )
-        tables = {
-            "runs": self.runs,
-            "evaluations": self.evaluations,
-            "metrics": self.metrics,
-            "effects": effects,
-        }
+        tables = dict(runs=self.runs, evaluations=self.evaluations, metrics=self.metrics, effects=effects)
         for name, table in tables.items():
             if len(table):
-                texts = {key: table[key].map(_as_text) for key in ("setting", "metric") if key in table}
-                write_text(self.path / f"{name}.csv", table.assign(**texts).to_csv(index=False))
-
-
-def is_number(text: str) -> bool:
-    return bool(np.isfinite(pd.to_numeric(text, errors="coerce")))
-
-
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) and not is_number(cell) else cell
+                write_text(self.path / f"{name}.csv", table.to_csv(index=False))
 
 
 def _keys(record: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +109,5 @@ def _summary(record: dict[str, Any]) -> dict[str, Any]:
         "mean_gap": gaps.mean(),
         "steps": record["evaluations"][-1]["step"],
         "episodes": record["evaluations"][-1]["episode"],
-        "updates": record["updates"],
-        "parameters": record["parameters"],
-        "seconds": record["seconds"],
+        **{key: record[key] for key in ("updates", "parameters", "seconds")},
     }

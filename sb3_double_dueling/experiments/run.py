@@ -1,6 +1,7 @@
 """One run of a study: train a variant with a seed, and measure it along the way."""
 
 import platform
+import sys
 import threading
 import time
 import traceback
@@ -9,24 +10,25 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium
 import numpy as np
-import stable_baselines3
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
-import sb3_double_dueling
 from sb3_double_dueling.config import Config
-from sb3_double_dueling.experiments.folder import VARIANTS, run_name
+from sb3_double_dueling.config.hyperparams import model_arguments
+from sb3_double_dueling.experiments.fingerprint import SHORT_TRIAL, agree, trial
+from sb3_double_dueling.experiments.folder import MEASURES, VARIANTS, run_name
 from sb3_double_dueling.experiments.metrics import Metrics
-from sb3_double_dueling.gap import GapResult, measure_prediction_gap
+from sb3_double_dueling.gap import measure_prediction_gap
 
+_PACKAGES = ("sb3_double_dueling", "stable_baselines3", "torch", "gymnasium", "numpy")
 _CALIBRATION_POINTS = 200
-_STREAMS = 10
 # Runs draw from global generators, so the threads of a Dask worker must take turns.
 _ONE_AT_A_TIME = threading.Lock()
+#: A run's name, and its record or else why it failed.
+Outcome = tuple[str, dict[str, Any] | str]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Run:
     episodes: int | None
     metrics: Callable[[], Metrics] | None
     gap_kwargs: Mapping[str, Any]
+    #: How the env played when the study began, if this run's env is to be held to that.
+    trial: list[str] | None = None
 
     @property
     def name(self) -> str:
@@ -48,20 +52,14 @@ class Run:
 
     def make_model(self, env: VecEnv) -> Any:
         double, dueling = VARIANTS[self.variant]
+        given = model_arguments(self.config.algo, self.config.hyperparams)
         # With a worker on each core, all would queue for one GPU and could fill its memory.
-        device = self.config.hyperparams.get("device", "cpu")
-        return self.config.make_model(
-            env, self.seed, double=double, dueling=dueling, device=device, verbose=0, tensorboard_log=None
-        )
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A run's record, or else why it failed."""
-
-    name: str
-    record: dict[str, Any] | None = None
-    error: str = ""
+        extra = {"device": given.get("device", "cpu"), "double": double, "dueling": dueling}
+        extra["policy_kwargs"] = {"match_parameters": True} | given.get("policy_kwargs", {})
+        model = self.config.make_model(env, self.seed, **extra)
+        # The model seeded env i with seed + i, so the next seed would share all but one of these streams.
+        env.seed(self.seed * env.num_envs)
+        return model
 
 
 def attempt(run: Run) -> Outcome:
@@ -70,25 +68,28 @@ def attempt(run: Run) -> Outcome:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            return Outcome(run.name, _execute(run))
+            return run.name, _execute(run)
         except Exception:
-            return Outcome(run.name, error=traceback.format_exc())
+            return run.name, traceback.format_exc()
         finally:
             torch.set_num_threads(threads)
 
 
 def _execute(run: Run) -> dict[str, Any]:
-    started = time.time()
-    with (
-        closing(run.config.make_env(run.seed)) as env,
-        closing(run.config.make_env(run.seed, run.gap_kwargs.get("n_streams", _STREAMS))) as eval_env,
-    ):
+    if run.trial and not agree(run.trial, trial(run.config, SHORT_TRIAL)):
+        raise ValueError(
+            "This env is not the one that the study began with: its code or data has changed, or differs "
+            "in this process. If that does not matter, add --resume (resume=True)."
+        )
+    started, make_env, streams = time.time(), run.config.make_env, run.gap_kwargs["n_streams"]
+    with closing(make_env(run.seed)) as env, closing(make_env(run.seed, streams)) as eval_env:
         evaluator, metrics = _Evaluator(run, eval_env), (run.metrics or Metrics)()
         model = run.make_model(env)
         model.set_logger(Logger(None, []))  # SB3's own would leave a temporary folder for each run
-        model.learn(
-            run.config.n_timesteps, [*run.config.make_callbacks(), metrics, evaluator], log_interval=None
-        )
+        callbacks = [*run.config.make_callbacks(), metrics, evaluator]
+        model.learn(run.config.n_timesteps, callbacks, log_interval=None)
+    versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES}
+    pairs = np.column_stack([evaluator.last.predictions, evaluator.last.returns])
     return {
         "setting": run.setting,
         "variant": run.variant,
@@ -98,14 +99,10 @@ def _execute(run: Run) -> dict[str, Any]:
         "updates": model._n_updates,
         # The policy holds the target network too.
         "parameters": sum(parameter.numel() for parameter in model.policy.parameters()) // 2,
-        "versions": {"python": platform.python_version()}
-        | {
-            m.__name__: str(m.__version__)
-            for m in (sb3_double_dueling, stable_baselines3, torch, gymnasium, np)
-        },
+        "versions": {"python": platform.python_version()} | versions,
         "evaluations": evaluator.rows,
-        "calibration": evaluator.calibration,
-        "notes": evaluator.notes,
+        "calibration": np.random.default_rng(0).permutation(pairs)[:_CALIBRATION_POINTS].tolist(),
+        "notes": evaluator.last.notes,
         "metrics": metrics.points,
     }
 
@@ -115,12 +112,8 @@ class _Evaluator(BaseCallback):
 
     def __init__(self, run: Run, env: VecEnv) -> None:
         super().__init__()
-        self.run = run
-        self.env = env
-        self.notes: tuple[str, ...] = ()
-        self.episodes = 0
+        self.run, self.env, self.episodes = run, env, 0
         self.rows: list[dict[str, Any]] = []
-        self.calibration: list[list[float]] = []
 
     def _on_step(self) -> bool:
         run = self.run
@@ -134,18 +127,12 @@ class _Evaluator(BaseCallback):
         return not run.episodes or self.episodes < run.episodes
 
     def _on_training_end(self) -> None:
-        result = self._measure(self.run.evaluations)
-        self.notes = result.notes
-        pairs = np.column_stack([result.predictions, result.returns])
-        self.calibration = np.random.default_rng(0).permutation(pairs)[:_CALIBRATION_POINTS].tolist()
+        self._measure(self.run.evaluations)
 
-    def _measure(self, due: int) -> GapResult:
+    def _measure(self, due: int) -> None:
         # The variants of one seed meet the same evaluation episodes, and new ones each time.
         seed = self.run.seed * self.run.evaluations + due
-        result = measure_prediction_gap(self.model, self.env, seed, **self.run.gap_kwargs)  # type: ignore[arg-type]
+        self.last = measure_prediction_gap(self.model, self.env, **{**self.run.gap_kwargs, "seed": seed})  # type: ignore[arg-type]
         row: dict[str, float] = {"step": self.model.num_timesteps, "episode": self.episodes}
-        row |= {
-            key: float(getattr(result, key)) for key in ("score", "gap", "predicted", "realized", "start_gap")
-        }
+        row |= {column: float(self.last.scalars()[name]) for column, name in MEASURES.items()}
         self.rows += [{"evaluation": index + 1} | row for index in range(len(self.rows), due)]
-        return result

@@ -47,7 +47,8 @@ LunarLander-v3: &control
   n_timesteps: 100000
   policy: MlpPolicy
   n_envs: 4
-  normalize: {norm_obs: false}
+  normalize_observations: false
+  normalize_rewards: true
   learning_rate: lin_2e-3
   loss: mse
   batch_size: 128
@@ -74,7 +75,8 @@ Acrobot-v1:
 CartPole-v1:
   <<: *control
   n_timesteps: 50000
-  normalize: {norm_reward: false}
+  normalize_observations: true
+  normalize_rewards: false
   batch_size: 64
   buffer_size: 10000
   n_steps: 16
@@ -85,7 +87,8 @@ CartPole-v1:
 MountainCar-v0:
   <<: *control
   n_timesteps: 120000
-  normalize: {norm_reward: false}
+  normalize_observations: true
+  normalize_rewards: false
   learning_rate: lin_3e-3
   max_grad_norm: 1
   n_steps: 5

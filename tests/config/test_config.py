@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_double_dueling.cli.options import add_config_arguments, config_from_arguments
@@ -48,7 +49,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
     assert arguments(config) == {
         "learning_rate": 1e-4,
         "buffer_size": 5000,
-        "train_freq": (2, "episode"),
+        "train_freq": (2, TrainFrequencyUnit.EPISODE),
         "policy_kwargs": {"net_arch": [16, 8], "activation_fn": torch.nn.Tanh},
     }
     assert type(arguments(config)["buffer_size"]) is int
@@ -78,8 +79,8 @@ def test_every_entry_of_the_zoos_own_files(name, algo):
     path = Path(find_spec("rl_zoo3").origin).parent / "hyperparams" / f"{name}.yml"
     for key, entry in yaml.safe_load(path.read_text()).items():
         env_id = {"default": "FrozenLake-v1", "atari": "PongNoFrameskip-v4"}.get(key, key)
-        config = load_config(env_id, path, algo)
-        assert config.hyperparams == entry
+        config = load_config(env_id, path)
+        assert (config.algo, config.hyperparams) == (algo, entry)
         if key != "LunarLander-v3":  # Box2D is optional
             model = config.make_model(config.make_env(0), 0, buffer_size=10)
             assert model.gamma == entry.get("gamma", 0.99)
@@ -93,17 +94,17 @@ def test_a_config_survives_json_and_builds_what_it_says():
         "n_envs": 2,
         "frame_stack": 3,
         "gamma": 0.9,
-        "normalize": "dict(norm_reward=False)",
+        "normalize": "dict(norm_reward=False, clip_obs=5)",
         "exploration_schedule": ExponentialSchedule(1.0, 0.1, 500),
         "policy_kwargs": {"activation_fn": torch.nn.ELU, "optimizer_class": "th.optim.SGD"},
         "env_wrapper": [{"gymnasium.wrappers.TimeLimit": {"max_episode_steps": 3}}],
     }
-    data = json.loads(json.dumps(load_config("CartPole-v1", settings).to_dict()))
+    data = json.loads(json.dumps(load_config("CartPole-v1", settings).to_record()))
     config = Config.from_dict(data)
     env = config.make_env(0)
     model = config.make_model(env, 0)
     assert isinstance(env, VecNormalize) and isinstance(env.venv, VecFrameStack)
-    assert (env.gamma, env.norm_reward, env.reset().shape) == (0.9, False, (2, 12))
+    assert (env.gamma, env.norm_reward, env.clip_obs, env.reset().shape) == (0.9, False, 5, (2, 12))
     assert [env.step(np.zeros(2, int))[2].all() for _ in range(3)] == [False, False, True]
     assert model.learn(120).replay_buffer.sample(5).observations.shape == (5, 12)
     assert isinstance(model.policy.optimizer, torch.optim.SGD)
@@ -139,13 +140,12 @@ def test_minatar_needs_no_registering():
         ("gamma: 0,99", "gamma must be a number"),
         ("buffer_size: 100,000", "buffer_size must be a whole number"),
         ("batch_size: 0.5", "batch_size must be a whole number"),
-        ("double: maybe", "true or false"),
+        ("double: maybe", "True or False"),
         ("gamma: 0.9\ngamma: 0.8", "given twice at line 2"),
         ("CartPole-v1:\n\tgamma: 0.9", "line 2"),
         ("seed: 3", "not a hyperparameter"),
         ("", "should hold"),
-        ("gamma: &loop [*loop]", "more than 100,000 values"),
-        pytest.param("#" * 1_000_001, "too large", id="huge"),
+        ("gamma: &loop [*loop]", "recursive"),
     ],
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, text, message):
@@ -194,15 +194,6 @@ def test_command_line_options_go_over_the_file(tmp_path):
     env.reset()
     _, rewards, dones, _ = env.step(np.zeros(1, int))
     assert (rewards[0], dones[0]) == (0, True)
-
-
-def test_factories_are_told_apart_by_what_they_make():
-    def factory(name):
-        return lambda: gym.make(name)
-
-    assert describe(factory("CartPole-v1")) == describe(factory("CartPole-v1"))
-    assert describe(factory("CartPole-v1")) != describe(factory("Acrobot-v1"))
-    assert describe(lambda: gym.make("CartPole-v1")) != describe(lambda: gym.make("Acrobot-v1"))
 
 
 @pytest.mark.parametrize("entry_point", ["gymnasium.envs.toy_text:FrozenLakeEnv", lambda is_slippery: None])

@@ -2,11 +2,13 @@ import json
 import os
 import subprocess
 import sys
+import time
 from functools import partial
 from unittest.mock import patch
 
 import gymnasium as gym
 import pandas as pd
+import psutil
 import pytest
 import torch
 from stable_baselines3.common import base_class
@@ -125,11 +127,12 @@ def test_tensorboard_has_every_evaluation(reference):
     assert [event.value for event in events] == pytest.approx(reference.evaluations["gap"].tail(3))
 
 
-def test_a_study_grows_without_repeating_a_run(tmp_path, reference):
+def test_a_study_grows_without_repeating_a_run(tmp_path, reference, capsys):
     study(tmp_path, seeds=1, variants=["both"])
     before = modified(tmp_path / "runs")
     results = study(tmp_path)
     assert before.items() < modified(tmp_path / "runs").items()
+    assert "Reused 1 finished runs, and 3 are left" in capsys.readouterr().err
     pd.testing.assert_frame_equal(results.evaluations, reference.evaluations, check_exact=True)
 
 
@@ -163,6 +166,79 @@ def test_a_dask_cluster_gives_the_same_results_though_a_worker_is_killed(tmp_pat
         results = study("out", dask=cluster.scheduler_address, metrics=mishap)
     assert not flag.exists() and not results.failures
     pd.testing.assert_frame_equal(results.evaluations, reference.evaluations, check_exact=True)
+
+
+class Roll(Metrics):
+    """Notes each run's start in a file. The third run to start kills its worker."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+
+    def _on_training_start(self):
+        with open(self.path, "a") as file:
+            print(self.model.seed, self.model.double, file=file)
+        if len(self.path.read_text().splitlines()) == 3:
+            time.sleep(1)  # for the earlier results to be fetched
+            os.kill(os.getpid(), 9)
+
+
+def test_dask_repeats_only_the_run_that_a_dead_worker_was_on(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(**options, scheduler_kwargs={"dashboard": False}) as cluster:
+        results = study(
+            tmp_path / "out", dask=cluster.scheduler_address, metrics=partial(Roll, tmp_path / "roll")
+        )
+    assert (len(results.runs), len((tmp_path / "roll").read_text().splitlines())) == (4, 5)
+
+
+def test_a_running_study_holds_its_folder_until_it_is_killed_and_its_workers_end_with_it(tmp_path, capsys):
+    arguments = ["ablate", "MaxBiasMDP-v0", "--out", str(tmp_path), "--seeds", "1", "--variants", "dqn,both"]
+    endless = [sys.executable, "-m", "sb3_double_dueling", *arguments, "--steps", "1e9", "--jobs", "2"]
+    short = [*arguments, "--steps", "8", "--jobs", "1", "--evaluations", "1"]
+    process, workers = psutil.Popen(endless), []
+    try:
+        while process.poll() is None and sum(child.num_threads() > 1 for child in workers) < 2:
+            time.sleep(0.2)
+            workers = [child for child in process.children() if "LokyProcess" in str(child.cmdline())]
+        assert main(short) == 2 and "A study is running" in capsys.readouterr().err
+        assert main(["report", str(tmp_path)]) == 0
+        process.terminate()
+        process.wait()
+        alive = psutil.wait_procs(workers, timeout=10)[1]
+        assert len(workers) == 2 and all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+    finally:
+        for each in (process, *workers):
+            if each.is_running():
+                each.kill()
+    assert main(short) == 0
+
+
+class Seeded(gym.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        self.seed = getattr(self, "seed", seed)
+        return super().reset(seed=seed, options=options)
+
+
+class Seeds(Metrics):
+    def _on_training_end(self):
+        for index, seed in enumerate(self.training_env.get_attr("seed")):
+            self.record("seed", index, seed)
+
+
+def test_no_two_seeds_share_an_env_stream(tmp_path):
+    results = study(tmp_path, variants=["dqn"], overrides={"n_envs": 3}, wrappers=[Seeded], metrics=Seeds)
+    assert results.metrics["value"].tolist() == [0, 1, 2, 3, 4, 5]
+    assert results.definition["env_seeds"] == "seed * n_envs + i"
+
+
+def test_heads_have_matched_parameter_counts_unless_told(tmp_path):
+    narrow = {"policy_kwargs.net_arch": [32, 32]}
+    plain, matched = study(tmp_path / "a", seeds=1, overrides=narrow).runs["parameters"]
+    told = narrow | {"policy_kwargs.match_parameters": False}
+    assert matched == pytest.approx(plain, rel=0.1)
+    assert study(tmp_path / "b", seeds=1, overrides=told).runs["parameters"][1] > 1.5 * plain
 
 
 @pytest.mark.parametrize(

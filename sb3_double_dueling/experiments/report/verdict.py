@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from sb3_double_dueling.common.formats import number, with_interval
 from sb3_double_dueling.experiments.folder import LABELS
 from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.experiments.statistics import MAX_SEEDS_NEEDED, Effect, mean_interval
@@ -23,20 +24,6 @@ class Finding:
         return f"{self.subject}: {self.verdict}. {self.detail}"
 
 
-def number(value: float, sign: str = "-") -> str:
-    """Three significant digits, and no exponent for large values."""
-    if not math.isfinite(value):
-        return "n/a"
-    if abs(value) < 1e-8:
-        return "0"
-    return f"{value:{sign},.0f}" if abs(value) >= 999.5 else f"{value:{sign}.3g}"
-
-
-def with_interval(estimate: float, low: float, high: float, sign: str = "-") -> str:
-    interval = f" ({number(low, sign)} to {number(high, sign)})" if math.isfinite(low) else ""
-    return number(estimate, sign) + interval
-
-
 def setting_label(results: Results, setting: str) -> str:
     sweep = results.definition["sweep"]
     return f"{sweep.removeprefix('env_kwargs.')} = {setting}" if sweep else ""
@@ -44,18 +31,15 @@ def setting_label(results: Results, setting: str) -> str:
 
 def findings(results: Results, setting: str, measure: str = "score") -> list[Finding]:
     """The verdict on each effect on ``score`` or ``mean_gap``."""
-    return [
-        Finding(name, _WORDS[measure][effect.sign], _detail(name, effect, measure))
-        for name, effect in results.effects[setting, measure].items()
-    ]
+    effects = results.effects[setting, measure].items()
+    return [Finding(name, _WORDS[measure][each.sign], _detail(name, each, measure)) for name, each in effects]
 
 
 def _detail(name: str, effect: Effect, measure: str) -> str:
-    quantity = measure.replace("_", " ")
     if name == "Interaction":
         change = f"Together they add {number(effect.estimate, '+')} beyond their separate effects"
     else:
-        change = f"It changes the {quantity} by {number(effect.estimate, '+')}"
+        change = f"It changes the {measure.replace('_', ' ')} by {number(effect.estimate, '+')}"
     if effect.seeds < 2:
         return f"{change}, but one seed gives no interval. Run 5 or more."
     level = f"{100 * (1 - effect.alpha):.4g}% interval" if effect.testable else "rough interval"
@@ -82,11 +66,8 @@ def overestimation(results: Results, setting: str) -> Finding:
         verdict = "underestimates, so there was no overestimation to remove"
     else:
         verdict = "can't tell whether it overestimates"
-    detail = (
-        f"Its gap is {with_interval(*mean, '+')} over training and {with_interval(*final, '+')} at the end, "
-        "with 95% intervals."
-    )
-    return Finding(LABELS[variant], verdict, detail)
+    gaps = f"{with_interval(*mean, '+')} over training and {with_interval(*final, '+')} at the end"
+    return Finding(LABELS[variant], verdict, f"Its gap is {gaps}, with 95% intervals.")
 
 
 def warnings(results: Results, setting: str) -> list[str]:
@@ -126,7 +107,5 @@ def summary(results: Results) -> str:
     for cause, (first, *others) in causes.items():
         lines.append(f"Run {first}{f' and {len(others)} more' if others else ''} failed: {cause}")
     if results.unfinished:
-        lines.append(
-            f"Unfinished runs: {len(results.unfinished)}. Run the same study again to complete them."
-        )
+        lines.append(f"Unfinished runs: {len(results.unfinished)}. Run the study again to complete them.")
     return "\n".join(lines)
