@@ -114,7 +114,8 @@ def _refused_arguments(spec: EnvSpec, kwargs: dict[str, Any], error: TypeError) 
         hint = _suggestion(unexpected[1], known) or f" It takes: {', '.join(known) or 'none'}."
         return f"it got an {unexpected[0]}.{hint}"
     trace = getattr(error.__cause__, "__traceback__", None)
-    return str(error.__cause__) if trace is not None and trace.tb_next is None else None
+    is_call = trace is not None and trace.tb_next is None
+    return f"{error.__cause__} (given: {', '.join(kwargs) or 'nothing'})" if is_call else None
 
 
 def _suggestion(word: str, choices: Iterable[str]) -> str:

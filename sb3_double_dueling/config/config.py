@@ -132,7 +132,7 @@ class Config:
 
     def _make_one(self, kwargs: dict[str, Any]) -> gym.Env:
         if not callable(self.env):
-            return make_env(self._spec or self.env, **kwargs)
+            return _construct(make_env, self._spec, **kwargs)
         if not isinstance(env := _construct(self.env, **kwargs), gym.Env):
             raise ValueError(f"The env factory must return one gymnasium.Env, not a {type(env).__name__}.")
         return env
@@ -182,7 +182,8 @@ def _construct(cls: Callable, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return cls(*args, **kwargs)
     except (TypeError, AssertionError, AttributeError, KeyError, RuntimeError, gym.error.Error) as error:
-        raise ValueError(f"Cannot make {describe(cls)}: {type(error).__name__}: {error}") from error
+        name = args[0].id if cls is make_env else describe(cls)
+        raise ValueError(f"Cannot make {name}: {type(error).__name__}: {error}") from error
 
 
 def _find_spec(env: str | Callable, imports: Iterable[str]) -> EnvSpec | None:
