@@ -55,7 +55,7 @@ def _play(env: gym.Env, seed: int) -> Iterator[tuple[Any, ...]]:
         if done:
             observation, info = env.reset()
         legal = np.flatnonzero(
-            env.get_wrapper_attr("action_masks")() if has_masks else info.get("action_mask")
+            env.get_wrapper_attr("action_masks")() if has_masks else info.get("action_mask", ())
         )
         action = space.start + rng.choice(legal if len(legal) else space.n)
         observation, reward, terminated, truncated, info = env.step(action)

@@ -79,8 +79,9 @@ class Agent(nn.Module):
                     "this model does not take. Give those of its training."
                 )
             for key, part in by_key(normalizer.obs_rms).items():
-                moments = th.tensor(np.array([part.mean, np.sqrt(part.var + normalizer.epsilon)]))
-                self._statistics[key] = (*moments.to(self.device), normalizer.clip_obs)
+                deviation = np.sqrt(part.var + normalizer.epsilon)
+                mean, scale = th.tensor(np.array([part.mean, deviation]), device=self.device)
+                self._statistics[key] = mean, scale, normalizer.clip_obs
         self.reset()
 
     def forward(
@@ -182,8 +183,8 @@ class Agent(nn.Module):
             own = self.inputs[key]
             if isinstance(space, gym.spaces.Box) and isinstance(own, gym.spaces.Box):
                 # Neither stacking nor transposing changes which bounds occur. Normalising an image does.
-                bounds = (np.unique([box.low, box.high]) for box in (space, own))
-                fits = np.array_equal(*bounds) or (key in self._statistics and is_image_space(space))
+                bounds = [np.unique([box.low, box.high]).tolist() for box in (space, own)]
+                fits = bounds[0] == bounds[1] or (key in self._statistics and is_image_space(space))
             else:
                 fits = space == own
             if not fits:
@@ -230,7 +231,8 @@ class Agent(nn.Module):
 
 def _layouts(key: str, space: gym.Space, steps: Preprocessing) -> Layouts:
     """The recorded layout, and then the others that give ``space``: not every file records one."""
-    is_image, found = is_image_space(space), {}
+    found: Layouts = {}
+    is_image = is_image_space(space)
     recorded = (key in steps.transposed, steps.stack_axes.get(key, 0 if is_image else -1))
     for transposed, axis in [recorded, (is_image, 0), (False, 0), (False, -1)]:
         shape = list(space.shape or ())

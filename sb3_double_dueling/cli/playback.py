@@ -38,7 +38,7 @@ def play(agent: Agent, env: VecEnv, episodes: int, max_steps: int) -> Iterator[M
     """Yield the greedy policy's decisions in one monitored env that renders to arrays."""
     observation: Any = env.reset()
     masks = MaskReader(env) if agent.action_masking else None
-    episode, step, dones, infos = 1, 0, np.ones(1, bool), [{}]
+    episode, step, dones, infos = 1, 0, np.ones(1, bool), [dict[str, Any]()]
     for _ in range(max_steps):
         legal = np.ones(agent.action_space.n, bool)
         if masks:

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,12 @@ from sb3_double_dueling.cli.options import config_from_arguments
 from sb3_double_dueling.cli.runs import CHECKPOINTS, CONFIG, MODEL, STATISTICS, RunFolder
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.hyperparams import as_list
+from sb3_double_dueling.sb3.base import DoubleDuelingBase
 from sb3_double_dueling.sb3.loading import load_model
 from sb3_double_dueling.training.preprocessing import Preprocessing, unprocessed
 
 _ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "frame_stack", "normalize")
+_NORMALIZE_KEYS = ("normalize", "normalize_observations", "normalize_rewards")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class SavedModel:
         if CONFIG in model.attachments:
             record = json.loads(model.attachments[CONFIG])
         elif folder.name == CHECKPOINTS and folder.with_name(CONFIG).is_file():
-            record = RunFolder.open(folder.parent).config.to_record()
+            run = RunFolder.open(folder.parent)  # of the first release, which kept statistics with the env
+            record = run.config.to_record()
+            if model.trained_with_vec_normalize:
+                with closing(run.config.make_env(run.seed)) as env:
+                    model = type(model).load_checkpoint(path, env, args.device)
         else:
             record = _zoo_record(path, () if args.hyperparams else _ENV_KEYS)
         if not (args.env or record) and (needs_env or args.overrides or args.hyperparams):
@@ -47,7 +53,9 @@ class SavedModel:
         settings = config.hyperparams if config else {}
         if not is_file and settings.get("gamma", model.gamma) != model.gamma:
             raise ValueError(f"{path} predicts returns at its own gamma, {model.gamma}. Leave gamma out.")
-        steps = _preprocessing(model, path, record, settings.get("normalize"), args.vec_normalize)
+        steps = _preprocessing(
+            model, path, record, any(map(settings.get, _NORMALIZE_KEYS)), args.vec_normalize
+        )
         return cls(path, Agent(model, steps), config)
 
     def make_env(self, seed: int, n_envs: int = 1, render_mode: str | None = None) -> tuple[Agent, VecEnv]:
@@ -122,12 +130,12 @@ def _config(args: argparse.Namespace, record: dict[str, Any]) -> Config:
 
 
 def _preprocessing(
-    model: Any, path: Path, record: dict[str, Any], normalize: object, named: str | None
+    model: DoubleDuelingBase, path: Path, record: dict[str, Any], normalize: bool, named: str | None
 ) -> Preprocessing:
     """That of the model's file, with the statistics that were named or that belong to it."""
     try:
         steps = Preprocessing.of_model(model)
-        is_inside = model.normalize_observations or model.normalize_rewards
+        is_inside = any(getattr(model, key, False) for key in _NORMALIZE_KEYS)
         is_needed = normalize and not is_inside
     except ValueError:  # it was trained under VecNormalize
         steps, is_needed = Preprocessing(), True

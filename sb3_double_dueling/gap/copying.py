@@ -96,7 +96,7 @@ def _snapshot(env: gym.Env, may_rebuild: bool) -> tuple[Snapshot, Callable[[], g
         if may_rebuild and (spec := base.spec) is not None:
             quiet = {"render_mode": None} if spec.kwargs.get("render_mode") == "human" else {}
             construct: Any = partial(gym.make, replace(spec, kwargs=spec.kwargs | quiet))
-        elif may_rebuild and isinstance(base, gym.utils.EzPickle) and base.render_mode != "human":
+        elif may_rebuild and base.render_mode != "human" and isinstance(base, gym.utils.EzPickle):
             construct = partial(deepcopy, base)
         else:
             raise

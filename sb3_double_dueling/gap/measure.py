@@ -106,12 +106,7 @@ def measure(stage: Stage, settings: dict[str, Any]) -> GapResult:
     if (normalizer := steps.normalizer()) is not None and normalizer.norm_reward:
         scale = float(1 / np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))
         notes = [f"Q and the returns are in VecNormalize's units: rewards times {scale:.3g}."]
-    elif normalizer is not None and not _knows_units(stage.model, normalizer):
-        notes = ["VecNormalize has norm_reward=False. If training had it on, turn it on here too."]
+    elif normalizer is not None and getattr(stage.model, "learns_scaled_rewards", None) is None:
+        is_known = isinstance(stage.model, Agent) or (stage.training_env and normalizer.training)
+        notes = [] if is_known else ["VecNormalize has norm_reward=False. If training had it on, turn it on."]
     return estimate(streams, agent.gamma, scale, notes)
-
-
-def _knows_units(model: Any, normalizer: Any) -> bool:
-    return getattr(model, "learns_scaled_rewards", None) is not None or (
-        getattr(model, "env", None) and normalizer.training
-    )

@@ -7,6 +7,11 @@ import numpy as np
 
 #: How many streams a measurement plays by default. With an env for each, they share every network pass.
 N_STREAMS = 10
+#: The logger's name, after ``gap/``, for each number of a result.
+TAGS = {"gap": "mean", "relative_gap": "relative", "start_gap": "start"} | {
+    name: name
+    for name in ("predicted", "realized", "score", "tail_bound", "reward_scale", "distinct_streams", "steps")
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,22 +75,10 @@ class GapResult:
 
     def scalars(self) -> dict[str, float]:
         """The result's numbers, named as their logger tags are after ``gap/``."""
-        return {
-            "mean": self.gap,
-            "low": self.interval[0],
-            "high": self.interval[1],
-            "predicted": self.predicted,
-            "realized": self.realized,
-            "relative": self.relative_gap,
-            "start": self.start_gap,
-            "start_low": self.start_interval[0],
-            "start_high": self.start_interval[1],
-            "score": self.score,
-            "tail_bound": self.tail_bound,
-            "reward_scale": self.reward_scale,
-            "distinct_streams": self.distinct_streams,
-            "steps": self.steps,
-        }
+        bounds = zip(
+            ("low", "high", "start_low", "start_high"), self.interval + self.start_interval, strict=True
+        )
+        return {tag: getattr(self, name) for name, tag in TAGS.items()} | dict(bounds)
 
     def summary(self) -> str:
         """A few lines for a person to read, the verdict first."""

@@ -3,6 +3,7 @@
 import math
 import zlib
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
@@ -97,7 +98,8 @@ def play(
     games, scores = np.zeros(venv.num_envs, int), np.zeros(venv.num_envs)  # for envs that take no probe
     playing, rows = list(range(venv.num_envs)), None
     venv.seed(seed)
-    observations, dones, infos = venv.reset(), np.ones(venv.num_envs, bool), [{}] * venv.num_envs
+    observations: Any = venv.reset()
+    dones, infos = np.ones(venv.num_envs, bool), [dict[str, Any]()] * venv.num_envs
     agent.reset()
     for step in range(max_steps):
         if masks:

@@ -171,14 +171,13 @@ class _Visitor:
 @contextmanager
 def borrowed(env: gym.Env) -> Iterator[gym.Env]:
     """Let a probe assign to an env's attributes, and put them back after the block."""
-    *wrappers, base = map(vars, layers(env))
-    saved = [(own, dict(own)) for own in [*wrappers, base]]
+    saved: list[tuple[Any, dict[str, Any]]] = [(vars(layer), dict(vars(layer))) for layer in layers(env)]
     try:
         yield env
     finally:
         for own, before in saved:
             # The env itself has moved on, and so has whatever it is connected to.
-            for name in ("step", "reset", "render_mode", "_np_random") if own is base else list(own):
+            for name in ("step", "reset", "render_mode", "_np_random") if own is saved[-1][0] else list(own):
                 own.pop(name, None)
                 own.update({name: before[name]} if name in before else {})
 
