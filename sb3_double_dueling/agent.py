@@ -16,7 +16,7 @@ from torch import nn
 import sb3_double_dueling
 from sb3_double_dueling import td
 from sb3_double_dueling.common.files import PathOrFile, atomic_write
-from sb3_double_dueling.common.trees import Arrays, Tensors, by_key, for_each, from_keys
+from sb3_double_dueling.common.trees import Arrays, Tensors, by_key, for_each, from_keys, leaves
 from sb3_double_dueling.training.masks import as_masks
 from sb3_double_dueling.training.preprocessing import Preprocessing
 
@@ -140,11 +140,10 @@ class Agent(nn.Module):
         :param starts: True for each env whose episode has just begun, as a VecEnv's ``dones`` are.
         :param rows: If some envs have dropped out, the rows that the others had in the last step.
         """
-        if self._state is not None and rows is not None:
+        if self._state is not None and rows is not None and len(rows) < len(leaves(self._state)[0]):
             self._state = for_each(lambda frames: frames[rows], self._state)
-        if self._state is not None and starts is not None:
-            for frames in by_key(self._state).values():
-                frames[np.asarray(starts, bool)] = 0
+        for frames in leaves(self._state) if np.any(starts) else []:
+            frames[np.asarray(starts, bool)] = 0
         return self._step(from_keys(self._parts(observations)), masks)
 
     @th.no_grad()
@@ -156,8 +155,9 @@ class Agent(nn.Module):
             self._check_shape(key, tuple(parts[key].shape[1:]))
         masks = as_masks(masks, len(parts[key]), int(self.action_space.n), self.action_masking)
         mask = None if masks is None else th.as_tensor(masks, device=self.device)
-        actions, q_values, state = self(from_keys(parts), mask, self._state)
-        self._state = state if self.preprocessing.n_stack > 1 else None
+        actions, q_values, state = self.forward(from_keys(parts), mask, self._state)
+        if self.preprocessing.n_stack > 1:
+            self._state = state
         return actions.numpy(force=True), q_values.numpy(force=True)
 
     def _parts(self, obs: Any) -> dict[str, Any]:

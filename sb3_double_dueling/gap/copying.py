@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from copy import deepcopy
@@ -115,6 +116,7 @@ class Copier(ExitStack):
         self._venv, self._snapshot = venv, partial(_snapshot, may_rebuild=may_rebuild)
         self._bases: list[gym.Env] = []
         self._handles: set[str] = set()
+        self._last: dict[int, tuple[Snapshot, Callable[[], gym.Env] | None]] = {}
 
     def copies(self, indices: list[int], cleanup: ExitStack) -> list[gym.Env]:
         """A copy of the env at each index. They serve until the next call."""
@@ -123,8 +125,15 @@ class Copier(ExitStack):
             if None in found.values():
                 raise ValueError(f"its {type(self._venv).__name__} does not give its envs out")
             envs = [self._load(place, *found[index]) for place, index in enumerate(indices)]
+            self._last |= found
         except Exception as error:
-            raise ValueError(f"The env cannot be copied ({error}). {WHAT_TO_PASS}") from error
+            if not self._last.keys() >= set(indices):
+                raise ValueError(f"The env cannot be copied ({error}). {WHAT_TO_PASS}") from error
+            # It has opened a window or a file since then, which is no reason to end a run.
+            warnings.warn(
+                f"The env can no longer be copied ({error}): the gap is of an older copy.", stacklevel=2
+            )
+            envs = [self._load(place, *self._last[index]) for place, index in enumerate(indices)]
         for base in (env.unwrapped for env in envs):
             # Any other copy has acquired nothing, and would close what belongs to the original.
             if hasattr(base, "__setstate__") and not self._bases:

@@ -18,7 +18,13 @@ from sb3_double_dueling.envs.sharing import share_state
 from sb3_double_dueling.gap.copying import WHAT_TO_PASS, Copier, close
 from sb3_double_dueling.gap.probe import Probe, running_statistics
 from sb3_double_dueling.gap.wrappers import check_same_wrappers, preprocessing_for, rewrap
-from sb3_double_dueling.sb3.patches import borrowed, call_on_env, no_monitor_files, wrapped_in_workers
+from sb3_double_dueling.sb3.patches import (
+    OwnVecEnv,
+    borrowed,
+    call_on_env,
+    no_monitor_files,
+    wrapped_in_workers,
+)
 from sb3_double_dueling.training.preprocessing import Preprocessing, unprocessed
 
 EnvSource = str | gym.Env | VecEnv | Callable[[], gym.Env | VecEnv] | None
@@ -38,10 +44,6 @@ def overlaps(first: object, second: object) -> bool:
         return {id(layers(inner)[-1]) for inner in envs}
 
     return bool(innermost(first) & innermost(second))
-
-
-def _vectorize(envs: list[gym.Env]) -> DummyVecEnv:
-    return DummyVecEnv([iter(envs).__next__] * len(envs))
 
 
 def _share_state(pair: list[gym.Env]) -> bool:
@@ -88,7 +90,7 @@ class Stage(ExitStack):
         if env is None:
             raise ValueError(f"The model has no training env to copy. {WHAT_TO_PASS}")
         if isinstance(env, gym.Env | VecEnv):
-            return env if isinstance(env, VecEnv) else _vectorize([env])
+            return env if isinstance(env, VecEnv) else OwnVecEnv([env])
         envs: list[gym.Env] = []
         while len(envs) < n_envs:
             with no_monitor_files():  # the factory is often the one that built the training env
@@ -104,7 +106,7 @@ class Stage(ExitStack):
             if isinstance(new, VecEnv):
                 return new
             envs.append(new)
-        return _vectorize(envs)
+        return OwnVecEnv(envs)
 
     def _shares_state(self, is_built: bool) -> bool:
         """Choose between copies and the given envs, and say whether those chosen disturb each other."""
@@ -145,10 +147,10 @@ class Stage(ExitStack):
             base = self._base
             if self._copier is not None:
                 indices = [index % base.num_envs for index in range(self._size)]
-                base = _vectorize([probe(env) for env in self._copier.copies(indices, cleanup)])
+                base = OwnVecEnv([probe(env) for env in self._copier.copies(indices, cleanup)])
             elif isinstance(base, DummyVecEnv):
                 envs = [cleanup.enter_context(borrowed(env)) for env in base.envs[: self._size]]
-                base = _vectorize(list(map(probe, envs)))
+                base = OwnVecEnv(list(map(probe, envs)))
             elif isinstance(base, SubprocVecEnv):
                 base = cleanup.enter_context(wrapped_in_workers(copy(base), probe))  # its pending seeds stay
             yield agent, rewrap(base, unprocessed(self._given), steps, self._is_training_env), steps

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from itertools import product
 from operator import itemgetter
 from typing import Any
 
@@ -108,16 +109,13 @@ def play(
         actions = legal.argmax(axis=1) + first_action  # a finished env that cannot rest needs a legal action
         seen, allowed = for_each(itemgetter(playing), observations), legal[playing]
         actions[playing], q_values = agent.step(seen, allowed if masks else None, dones[playing], rows)
-        best, worst = (
-            q_values.max(1, where=allowed, initial=-np.inf),
-            q_values.min(1, where=allowed, initial=np.inf),
-        )
+        best, worst = np.where(allowed, q_values, -np.inf).max(1), np.where(allowed, q_values, np.inf).min(1)
         summaries = np.array([best, worst, q_values.mean(axis=1)]).T.tolist()
-        for index in playing:
-            if epsilon and rngs[index].random() < epsilon:
+        for index in playing if epsilon else []:
+            if rngs[index].random() < epsilon:
                 actions[index] = first_action + rngs[index].choice(np.flatnonzero(legal[index]))
-            for part in leaves(observations) if step < streams[index].n_states else []:
-                streams[index].checksum = zlib.crc32(part[index].tobytes(), streams[index].checksum)
+        for part, index in product(leaves(observations), playing if step < streams[0].n_states else []):
+            streams[index].checksum = zlib.crc32(part[index].tobytes(), streams[index].checksum)
 
         observations, rewards, dones, infos = venv.step(actions)
         scores += rewards

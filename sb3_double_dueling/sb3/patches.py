@@ -165,12 +165,22 @@ class _Visitor:
         return True
 
 
-# For the prediction gap, where it must play an env that it cannot copy.
+# For the prediction gap.
+
+
+class OwnVecEnv(DummyVecEnv):
+    """Envs that are already built, stepped as quickly as training's."""
+
+    def __init__(self, envs: list[gym.Env]) -> None:
+        super().__init__([iter(envs).__next__] * len(envs))
+
+    def step_wait(self) -> VecEnvStepReturn:
+        return _step_dummy(self, super().step_wait)
 
 
 @contextmanager
 def borrowed(env: gym.Env) -> Iterator[gym.Env]:
-    """Let a probe assign to an env's attributes, and put them back after the block."""
+    """Let a probe assign to the attributes of an env that cannot be copied, and put them back afterwards."""
     saved: list[tuple[Any, dict[str, Any]]] = [(vars(layer), dict(vars(layer))) for layer in layers(env)]
     try:
         yield env

@@ -218,3 +218,10 @@ def test_lunar_lander_is_measured_with_what_was_set_on_it():
     env.reset(seed=0)
     env.unwrapped.gravity = -3.0
     assert score(env) == score(gym.make("LunarLander-v3", gravity=-3.0)) != score("LunarLander-v3")
+
+
+def test_an_env_that_opens_something_later_does_not_end_the_run():
+    with pytest.warns(UserWarning, match="no longer be copied"):
+        assert (
+            realized_over_time(Wage(), lambda model: model.env.set_attr("log", threading.Lock())) == [1] * 3
+        )
