@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from sb3_double_dueling.dqn import DoubleDuelingDQN
     from sb3_double_dueling.experiments.ablation import ablate
     from sb3_double_dueling.extractors import SmallCNN
-    from sb3_double_dueling.gap import PredictionGapCallback, measure_prediction_gap
+    from sb3_double_dueling.gap.callback import PredictionGapCallback
+    from sb3_double_dueling.gap.measure import measure_prediction_gap
     from sb3_double_dueling.qrdqn import DoubleDuelingQRDQN
     from sb3_double_dueling.sb3.loading import load_model
     from sb3_double_dueling.schedules import ExponentialSchedule
@@ -24,12 +25,12 @@ _HOMES = {
     "DoubleDuelingDQN": "dqn",
     "DoubleDuelingQRDQN": "qrdqn",
     "ExponentialSchedule": "schedules",
-    "PredictionGapCallback": "gap",
+    "PredictionGapCallback": "gap.callback",
     "RollingCheckpointCallback": "checkpoint",
     "SmallCNN": "extractors",
     "ablate": "experiments.ablation",
     "load_model": "sb3.loading",
-    "measure_prediction_gap": "gap",
+    "measure_prediction_gap": "gap.measure",
 }
 
 __all__ = [

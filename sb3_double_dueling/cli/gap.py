@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sb3_double_dueling.cli.saved import SavedModel
     from sb3_double_dueling.common.files import atomic_write
-    from sb3_double_dueling.gap import measure_prediction_gap
+    from sb3_double_dueling.gap.measure import measure_prediction_gap
     from sb3_double_dueling.gap.plot import calibration_figure
 
     if args.plot:

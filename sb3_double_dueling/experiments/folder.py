@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sb3_double_dueling.common.files import atomic_write, check_format_version
+from sb3_double_dueling.gap.result import TAGS
 
 # Version 1 had no `fingerprints`, and neighbouring seeds shared env streams.
 FORMAT_VERSION = 2
@@ -19,7 +20,7 @@ FORMAT_VERSION = 2
 VARIANTS = {"dqn": (False, False), "double": (True, False), "dueling": (False, True), "both": (True, True)}
 LABELS = {"dqn": "DQN", "double": "Double", "dueling": "Dueling", "both": "Double + Dueling"}
 #: The columns of an evaluation, each with its name in ``GapResult.scalars``.
-MEASURES = dict(score="score", gap="mean", predicted="predicted", realized="realized", start_gap="start")
+MEASURES = {name: TAGS[name] for name in ("score", "gap", "predicted", "realized", "start_gap")}
 
 
 def run_name(setting: str, variant: str, seed: int) -> str:

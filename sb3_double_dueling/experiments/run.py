@@ -21,7 +21,7 @@ from sb3_double_dueling.config.hyperparams import model_arguments
 from sb3_double_dueling.experiments.fingerprint import SHORT_TRIAL, agree, trial
 from sb3_double_dueling.experiments.folder import MEASURES, VARIANTS, run_name
 from sb3_double_dueling.experiments.metrics import Metrics
-from sb3_double_dueling.gap import measure_prediction_gap
+from sb3_double_dueling.gap.measure import measure_prediction_gap
 
 _PACKAGES = ("sb3_double_dueling", "stable_baselines3", "torch", "gymnasium", "numpy")
 _CALIBRATION_POINTS = 200

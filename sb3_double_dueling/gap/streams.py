@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from contextlib import suppress
 from itertools import product
 from operator import itemgetter
 from typing import Any
@@ -98,7 +99,8 @@ def play(
     legal = np.ones((venv.num_envs, agent.action_space.n), dtype=bool)
     games, scores = np.zeros(venv.num_envs, int), np.zeros(venv.num_envs)  # for envs that take no probe
     playing, rows = list(range(venv.num_envs)), None
-    venv.seed(seed)
+    with suppress(AttributeError, NotImplementedError):  # SuperSuit's cannot be seeded
+        venv.seed(seed)
     observations: Any = venv.reset()
     dones, infos = np.ones(venv.num_envs, bool), [dict[str, Any]()] * venv.num_envs
     agent.reset()

@@ -176,3 +176,10 @@ def test_a_released_checkpoint_plays_with_its_runs_set_up(capsys):
     run = shutil.copytree(FIXTURES / "normalized_run_1", "run")
     assert cli(f"gap {latest_checkpoint(f'{run}/checkpoints')} --n-states 5") == 0
     assert "frame_stack=2, normalize=True" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("setting", "has_file"), [("normalize=true", False), ("normalize.clip_obs=5", True)])
+def test_only_a_run_under_vec_normalize_gets_a_file_of_statistics(setting, has_file):
+    assert cli(f"train MaxBiasMDP-v0 {QUICK} --no-gif --set {setting}") == 0
+    assert Path("runs/MaxBiasMDP-v0_1/vecnormalize.pkl").exists() == has_file
+    assert cli("gap runs/MaxBiasMDP-v0_1 --n-states 5") == 0

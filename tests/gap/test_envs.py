@@ -432,3 +432,29 @@ def test_statistics_inside_a_model_leave_the_gap_in_the_envs_units():
     result = measure_prediction_gap(model, **FEW)
     assert (result.realized, result.reward_scale) == (50, 1)
     assert result.predicted == pytest.approx(model.q_values(np.ones(1, np.float32)).max())
+
+
+class Opaque(VecEnvWrapper):
+    """Wraps a Gymnasium vector env, which has no ``seed``, as SuperSuit's adapter does."""
+
+    def __init__(self, venv):
+        self.venv, self.num_envs = venv, venv.num_envs
+        self.observation_space, self.action_space = venv.single_observation_space, venv.single_action_space
+
+    def getattr_depth_check(self, name, already_found):
+        raise AttributeError(name)
+
+    def reset(self):
+        return self.venv.reset()[0]
+
+    def step(self, actions):
+        return *self.venv.step(actions)[:3], [{}] * self.num_envs
+
+    step_wait = None
+
+
+def test_another_librarys_vec_env_is_played_through_its_public_interface():
+    envs = [lambda: Leaky(end_chance=1, reward=3)] * 2
+    venv = Opaque(gym.vector.SyncVectorEnv(envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP))
+    result = measure_prediction_gap(known_model(Leaky(), constant(4, 0)), venv, **FEW)
+    assert (result.gap, result.score) == (1, 3)
