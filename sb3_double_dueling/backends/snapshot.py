@@ -1,4 +1,4 @@
-"""What a capture takes for granted about some modules and their optimizer."""
+"""What a learner and its captures take for granted about some modules and their optimizer."""
 
 import inspect
 from collections.abc import Hashable, Sequence
@@ -9,6 +9,19 @@ from torch import nn
 
 # Their forward passes depend on nothing but their attributes.
 _KNOWN_PACKAGES = ("torch", "stable_baselines3", "sb3_contrib", "sb3_double_dueling")
+_MODELESS = (
+    *(
+        nn.Linear,
+        nn.Conv2d,
+        nn.LayerNorm,
+        nn.Flatten,
+        nn.Identity,
+        nn.Sequential,
+        nn.ModuleDict,
+        nn.ModuleList,
+    ),
+    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh),
+)
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
@@ -34,6 +47,7 @@ class Snapshot:
         self._modules = [module for root in roots for module in root.modules()]
         self._hooks = hooks(nn.Module, *self._modules)
         self._optimizers: list[th.optim.Optimizer] = []
+        self._hookable: list[th.Tensor] = []
         self._dicts = [
             part
             for module in self._modules
@@ -73,7 +87,7 @@ class Snapshot:
 
     def _has_hooks(self) -> bool:
         return any(self._hooks) or any(
-            tensor._backward_hooks or tensor._post_accumulate_grad_hooks for tensor in self._dense
+            tensor._backward_hooks or tensor._post_accumulate_grad_hooks for tensor in self._hookable
         )
 
     def moved(self) -> bool:
@@ -87,7 +101,9 @@ class Snapshot:
             return True
 
     def obstacle(self) -> str | None:
-        """Why no capture could do all that the modules do."""
+        """Why no capture could do all that the modules do. From now on hooks on tensors count too."""
+        self._hookable = self._dense  # torch shows them only in private attributes
+        self._seen = self._look()
         if self._has_hooks():
             return "the network has hooks"
         is_script = any(isinstance(module, th.jit.ScriptModule) for module in self._modules)
@@ -98,10 +114,18 @@ class Snapshot:
     def custom_code(self) -> str | None:
         """The name of a module whose code is not known, and so may read state that a capture would fix."""
         for module in self._modules:
-            code = [type(module), module.forward, *filter(callable, _settings(module).values())]
-            if not all(map(_is_known, code)):
+            # Some of torch's layers take a function. SB3's activation_fn only builds layers.
+            called = [
+                part for name, part in _settings(module).items() if callable(part) and name != "activation_fn"
+            ]
+            if not all(map(_is_known, [type(module), module.forward, *called])):
                 return type(module).__name__
         return None
+
+    def has_modes(self) -> bool:
+        """Whether a layer might act otherwise in training mode. Of the known packages, only torch's do."""
+        kinds = [type(module) for module in self._modules if type(module).__module__.startswith("torch")]
+        return self._has_hooks() or self.custom_code() is not None or not set(kinds) <= set(_MODELESS)
 
     def description(self) -> Hashable:
         """Equal for modules of known code that compute the same function of their tensors."""

@@ -363,6 +363,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         progress_bar: bool,
         is_new: bool,
     ) -> Model:
+        self.apply_settings(again=True)
         self._check_can_train()
         arguments = {"total_timesteps": steps, "callback": callback, "reset_num_timesteps": reset}
         arguments |= {"tb_log_name": self._tb_log_name, "progress_bar": progress_bar}
@@ -386,7 +387,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
                 "This model was trained with VecNormalize. Pass an env to load(), or call set_env()."
             )
         self.trained_with_vec_normalize = self._vec_normalize_env is not None
-        if self.apply_settings(again=True).mixed_precision and not self._has_bfloat16():
+        if self.apply_settings().mixed_precision and not self._has_bfloat16():
             warnings.warn(
                 "This device has no bfloat16 arithmetic, so mixed_precision is not used.", stacklevel=4
             )

@@ -1,5 +1,6 @@
 """Adam as a pure function, so that it can be part of a compiled update, on a torch optimizer's own state."""
 
+import math
 from typing import NamedTuple
 
 import torch as th
@@ -39,7 +40,9 @@ class Adam(NamedTuple):
     ) -> tuple[dict[str, th.Tensor], Moments]:
         """The new weights and moments, or the old ones unless ``is_finite``."""
         (first, second), count = self.betas, moments.steps[0].double() + 1
-        size, correction = (rate / (1 - first**count)).float(), (1 - second**count).rsqrt().float()
+        # As exp, the compiler takes a power out of the loop over the weights. It leaves pow in.
+        early, late = (1 - th.exp(count * math.log(beta or 1e-30)) for beta in self.betas)
+        size, correction = (rate / early).float(), late.rsqrt().float()
         mean = th.where(is_finite, moments.mean + (1 - first) * (gradient - moments.mean), moments.mean)
         square = th.where(is_finite, second * moments.square + (1 - second) * gradient**2, moments.square)
         moves = pieces(

@@ -41,6 +41,7 @@ class Learner:
         self._source: tuple[Any, ...] = ()
         self._work_done = 0.0
         self._unread: list[th.Tensor] = []
+        self._unused: list[str] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Learner, (), {"pays": self.pays}  # a copy makes its own captures
@@ -62,61 +63,55 @@ class Learner:
                 net.eval()
         use_fused_kernel(optimizer)
         source = (structure, optimizer, settings.double, settings.compile, self.pays)
-        if source != self._source or (self._captures and self._accelerator.snapshot.changed()):
-            self._source, self._optimizer = source, optimizer
-            self._structure = structure._replace(own_weights=True)
-            self._set_up(settings)
-        elif not self._captures:
-            self._find_weights()
+        if source != self._source or self._snapshot.changed():
+            self._set_up(structure, optimizer, settings)
+            self._source = source
         self._settings, clip = settings, settings.max_grad_norm
         if self._filled != (values := (float(optimizer.param_groups[0]["lr"]), clip)):
             self._filled = values
             self._scalars.rate.fill_(values[0])
             self._scalars.clip.fill_(math.inf if clip is None else clip)
 
-    def _find_weights(self) -> None:
-        online = self._structure.online
-        self._weights: dict[str, th.Tensor] = {}
-        for name, weight in online.named_parameters():
-            if weight.requires_grad:
-                self._weights[name] = weight
-            else:
-                weight.grad = None  # or the optimizer would go on applying its last gradient
-        self._statistics = running_statistics(online)
-
-    def _set_up(self, settings: Settings) -> None:
-        online, _, objective = modules = self._structure[:3]
+    def _set_up(self, structure: Structure, optimizer: th.optim.Optimizer, settings: Settings) -> None:
+        online, self._optimizer = structure.online, optimizer
         self._device = next(online.parameters()).device
-        objective.to(self._device)
-        self._find_weights()
+        self._snapshot = snapshot = Snapshot([online, structure.target, structure.objective.to(self._device)])
+        self._structure = structure._replace(own_weights=True, has_modes=snapshot.has_modes())
+        online.zero_grad()  # or the optimizer would go on applying a frozen weight's last gradient
+        self._weights = {name: weight for name, weight in online.named_parameters() if weight.requires_grad}
+        weights: list[th.Tensor] = list(self._weights.values())
+        self._gradient = th.cat([th.zeros_like(weight).flatten() for weight in weights] or [th.zeros(0)])
+        self._gradients, self._statistics = pieces(self._gradient, weights), running_statistics(online)
         returns = getattr(getattr(online, "scaler", None), "returns", None)
         # Tensors, so that a captured update sees their later values.
         rate, clip = (th.zeros((), device=self._device) for _ in range(2))
         self._scalars = Scalars(rate, clip, settings.double, returns and returns.scale)
         self._filled: tuple[Any, ...] = ()
         self._actors: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
-        self._backend, snapshot = self._choose(settings.compile, modules)
-        self._captures, self._adam = snapshot is not None, None
-        if snapshot is not None:
+        self._backend = self._choose(settings.compile)
+        self._captures, self._adam = self._backend.name != "eager", None
+        if self._captures:
             self._accelerator.start(snapshot)
-            self._state = [*snapshot.tensors, rate, clip]
-            self._adam = take_over(self._optimizer, list(self._weights.values()))
+            self._adam = take_over(optimizer, weights)
+            self._state = [
+                *snapshot.tensors,
+                rate,
+                clip,
+                self._gradient,
+                *(self._adam[1] if self._adam else ()),
+            ]
             if self._adam is not None:
-                snapshot.add(self._optimizer)
-                self._gradient = th.zeros_like(self._adam[1].mean)
-                self._state += [*self._adam[1], self._gradient]
-                self._gradients = pieces(self._gradient, list(self._weights.values()))
+                snapshot.add(optimizer)
 
-    def _choose(self, compile: bool | str, modules: Sequence[nn.Module]) -> tuple[Backend, Snapshot | None]:
+    def _choose(self, compile: bool | str) -> Backend:
         if compile is False:
-            return Backend("eager", "compile=False"), None
+            return Backend("eager", "compile=False")
         if compile == "auto" and not self.pays:
-            return Backend("eager", "the run is too short to repay compiling"), None
-        snapshot = Snapshot(modules)
-        if compile == "auto" and (name := snapshot.custom_code()):
-            return Backend("eager", f"{name} is custom code, which only compile=True captures"), None
+            return Backend("eager", "the run is too short to repay compiling")
+        if compile == "auto" and (name := self._snapshot.custom_code()):
+            return Backend("eager", f"{name} is custom code, which only compile=True captures")
         reason = "the run is long enough to repay it" if compile == "auto" else "compile=True"
-        return Backend("compiled" if self._device.type == "cpu" else "cuda graph", reason), snapshot
+        return Backend("compiled" if self._device.type == "cpu" else "cuda graph", reason)
 
     def update(self, batch: td.Batch) -> th.Tensor:
         """Take one gradient step, unless the gradient is not finite. Return each sample's TD error."""
@@ -124,43 +119,31 @@ class Learner:
         if self._captures:
             name = (*self._structure[3:], self._scalars.double, adam and adam[0])
             call = self._accelerator.bind(name, partial(self._step, adam), batch, self._state)
-        metrics, errors, *gradient = call() if call else self._step(None, *self._on_device(batch))
+        metrics, errors = call() if call else self._step(None, *self._on_device(batch))
         self._unread.append(metrics if metrics.is_cpu else metrics.clone())
         self._work_done += 1
-        weights = [self._weights[name] for name in self._trained]
-        if len(weights) < len(self._weights):
-            self._optimizer.zero_grad()
-        for weight, part in zip(
-            weights, pieces(gradient[0], weights) if gradient else self._gradients, strict=True
-        ):
-            weight.grad = part
-        if gradient and math.isfinite(metrics.tolist()[self._metric_names.index("grad_norm")]):
+        for (name, weight), gradient in zip(self._weights.items(), self._gradients, strict=True):
+            weight.grad = None if name in self._unused else gradient
+        if not (call and adam) and math.isfinite(metrics.tolist()[self._metric_names.index("grad_norm")]):
             self._optimizer.step()
         return errors
 
     def _step(self, adam: tuple[Adam, Moments] | None, *fields: Any) -> list[th.Tensor]:
-        """Run the pure update and keep its results. Without ``adam``, the last output is the gradient."""
-        inputs = Inputs({}, td.Batch(*fields), self._scalars)
+        """Run the pure update and keep its results. Without ``adam``, it stops at the gradient."""
+        inputs, structure = Inputs({}, td.Batch(*fields), self._scalars), self._structure
         statistics = [buffer.clone() for buffer in self._statistics]
+        changes: list[tuple[th.Tensor, th.Tensor]] = []
         if adam is None:
-            gradient, self._trained, report = gradients(self._weights, self._structure, inputs)
-            changes = []
+            gradient, self._unused, report = gradients(self._weights, structure, inputs)
         else:
-            weights, moments, gradient, report = update(
-                self._weights, adam[1], adam[0], self._structure, inputs
-            )
-            self._trained = list(weights)
-            olds, news = (
-                [*self._weights.values(), *adam[1], self._gradient],
-                [*weights.values(), *moments, gradient],
-            )
-            changes = list(zip(olds, news, strict=True))
+            weights, moments, gradient, report = update(self._weights, adam[1], adam[0], structure, inputs)
+            changes += zip([*self._weights.values(), *adam[1]], [*weights.values(), *moments], strict=True)
         for buffer, before in zip(self._statistics, statistics, strict=True):
             changes.append((buffer, th.where(report.metrics["grad_norm"].isfinite(), buffer, before)))
-        for old, new in changes:
+        for old, new in [*changes, (self._gradient, gradient)]:
             old.detach().copy_(new)
         self._metric_names = list(report.metrics)
-        return [th.stack(list(report.metrics.values())), report.errors, *([gradient] if adam is None else [])]
+        return [th.stack(list(report.metrics.values())), report.errors]
 
     def _on_device(self, parts: Sequence[Any]) -> Sequence[Any]:
         if self._device.type == "cpu":
@@ -184,7 +167,7 @@ class Learner:
     def act(self, observations: Arrays, masks: np.ndarray | None, first_action: int = 0) -> np.ndarray:
         """The best legal action for each of a training env's observations, with any noise."""
         online = self._structure.online
-        if online.training or (self._captures and self._accelerator.snapshot.moved()):
+        if online.training or (self._captures and self._snapshot.moved()):
             self.use(self._source[0], self._optimizer, self._settings)
         self._work_done += 1 / STEPS_PER_UPDATE_SAVED
         key = (masks is None, *[part.dtype for part in leaves(observations)])

@@ -30,6 +30,8 @@ class Structure(NamedTuple):
     #: Whether the weights passed in are the networks' own. Plain calls and autograd then replace
     #: ``torch.func``, which is slower and refuses some custom layers.
     own_weights: bool = False
+    #: Whether a layer may act otherwise in training mode. Switching takes as long as a small net's pass.
+    has_modes: bool = True
 
 
 class Scalars(NamedTuple):
@@ -74,34 +76,35 @@ def loss(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[th.Ten
         result = structure.objective.loss(q, batch, targets)
     losses, metrics = result if isinstance(result, tuple) else (result, {})
     _check_shape("loss", losses, batch.returns.shape)
-    mean = (losses if batch.weights is None else losses * batch.weights).mean()
+    losses = losses if batch.weights is None else losses * batch.weights
     with th.no_grad():
         errors = td.expectation(targets - q.taken).abs()
-        metrics = {**metrics, "q_mean": q.taken, "td_error": errors, **_double_metrics(q)}
-        means = {name: value.float().mean() for name, value in metrics.items()}
-    return mean, Report(errors, means | {"loss": mean.detach()})
+        own = {"loss": losses, "q_mean": td.expectation(q.taken), "td_error": errors, **_double_metrics(q)}
+        means = dict(zip(own, th.stack(list(own.values())).mean(dim=1).unbind(), strict=True))
+        means = {name: value.float().mean() for name, value in metrics.items()} | means
+    return losses.mean(), Report(errors, means)
 
 
 def gradients(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[th.Tensor, list[str], Report]:
-    """The clipped gradient as one vector, and the names of the weights that it is for."""
+    """The clipped gradient as one vector, and the names of the weights that the loss does not depend on."""
     if structure.own_weights:
         mean, report = loss(weights, structure, inputs)
         found = th.autograd.grad(mean, list(weights.values()), allow_unused=True)
-        parts = {name: part for name, part in zip(weights, found, strict=True) if part is not None}
+        parts = dict(zip(weights, found, strict=True))
     else:
         parts, report = th.func.grad(loss, has_aux=True)(weights, structure, inputs)
+    unused = [name for name, part in parts.items() if part is None]
+    parts |= {name: th.zeros_like(weights[name]) for name in unused}
     gradient = th.cat([part.flatten() for part in parts.values()])
     norm = report.metrics["grad_norm"] = th.linalg.vector_norm(gradient)
-    return gradient.mul_((inputs.scalars.clip / (norm + 1e-6)).clamp(max=1.0)), list(parts), report
+    return gradient.mul_((inputs.scalars.clip / (norm + 1e-6)).clamp(max=1.0)), unused, report
 
 
 def update(
     weights: Weights, moments: Moments, adam: Adam, structure: Structure, inputs: Inputs
 ) -> tuple[Weights, Moments, th.Tensor, Report]:
     """The weights and moments after one step, or as they were if its gradient is not finite."""
-    gradient, names, report = gradients(weights, structure, inputs)
-    if len(names) < len(weights):
-        raise RuntimeError("the loss does not depend on every weight")
+    gradient, _, report = gradients(weights, structure, inputs)
     is_finite = report.metrics["grad_norm"].isfinite()
     return *adam.step(weights, moments, gradient, inputs.scalars.rate, is_finite), gradient, report
 
@@ -119,7 +122,7 @@ def _values(
     if structure.mixed_precision:
         precision = th.autocast(leaves(observations)[0].device.type, th.bfloat16, cache_enabled=False)
     try:
-        if learning:
+        if learning and structure.has_modes:
             net.train()
         with th.set_grad_enabled(learning), precision:
             output = (
@@ -127,10 +130,10 @@ def _values(
                 if structure.own_weights
                 else th.func.functional_call(net, weights, (observations,))
             )
-            values = td.as_values(output).float()
+            values = td.as_values(output.float() if structure.mixed_precision else output)
             return values if scale is None else values / scale
     finally:
-        if learning:
+        if learning and structure.has_modes:
             net.eval()
 
 

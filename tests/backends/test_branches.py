@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 import torch as th
 
-from sb3_double_dueling.acceleration.branches import Branches
+from sb3_double_dueling.backends.branches import Branches
 
 
 class Stream:

@@ -4,6 +4,7 @@ import gc
 import io
 import subprocess
 import sys
+from copy import deepcopy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,22 +14,23 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, adam, learner
-from sb3_double_dueling.acceleration import EagerFallbackWarning, cpu, runner
+from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, td
+from sb3_double_dueling.backends import EagerFallbackWarning, accelerator, cpu
+from sb3_double_dueling.training import learner
 from tests.helpers import Counter, assert_same_weights, make, masked_env, weights
 from tests.test_checkpoints import Checkpoints
 
 needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-pytestmark = pytest.mark.filterwarnings("error::sb3_double_dueling.acceleration.EagerFallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::sb3_double_dueling.backends.EagerFallbackWarning")
 RANDOM_PLAY = {"exploration_schedule": lambda _: 1.0}  # which spares compiling the actor
 
 
-def assert_paths_agree(run, atol=1e-5):
+def assert_paths_agree(run, atol=1e-5, compile=True):
     eager = run(False)
     eager_rng = th.get_rng_state()
-    captured = run(True)
-    assert all(captured._engine._updater._programs.values()) and captured._engine._updater._programs
+    captured = run(compile)
+    assert captured.backend.name == ("cuda graph" if captured.device.type == "cuda" else "compiled")
     assert th.equal(th.get_rng_state(), eager_rng)
     assert_same_weights(captured, eager, atol)
     for ours, theirs in zip(captured.policy.parameters(), eager.policy.parameters(), strict=True):
@@ -37,6 +39,11 @@ def assert_paths_agree(run, atol=1e-5):
         dict(eager.logger.name_to_value), abs=100 * atol
     )
     return captured
+
+
+def assign(model, **settings):
+    for name, value in settings.items():
+        setattr(model, name, value)
 
 
 def reload(model):
@@ -53,9 +60,8 @@ CHANGES = {
     ),
     "cleared state": lambda model: model.policy.optimizer.state.clear(),
     "one cleared state": lambda model: next(iter(model.policy.optimizer.state.values())).clear(),
-    "betas": lambda model: model.policy.optimizer.param_groups[0].update(betas=(0.5, 0.6)),
-    "settings": lambda model: vars(model).update(
-        gamma=0.5, max_grad_norm=0.01, tau=0.5, gradient_steps=3, n_steps=2
+    "settings": lambda model: assign(
+        model, gamma=0.5, max_grad_norm=0.01, tau=0.5, gradient_steps=3, n_steps=2
     ),
     "train mode": lambda model: model.policy.set_training_mode(True),
     "save and load": reload,
@@ -82,9 +88,9 @@ def test_captured_equals_eager_through_changes(device):
 
 def test_later_runs_and_processes_reuse_the_compiled_code(monkeypatch):
     make(compile=True).learn(80)
-    monkeypatch.setattr(runner, "compile_function", None)
+    monkeypatch.setattr(cpu, "compile_function", None)
     make(compile=True, seed=1).learn(80)
-    script = "import tests.helpers as h; from sb3_double_dueling.acceleration import cpu"
+    script = "import tests.helpers as h; from sb3_double_dueling.backends import cpu"
     script += "; h.th.set_num_threads(1); cpu._build = None; h.make(compile=True).learn(80)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "eagerly" not in result.stderr
@@ -148,8 +154,8 @@ def traces(monkeypatch):
         made.append(graph)
         return lambda inputs: graph([tensor.detach() for tensor in inputs])
 
-    monkeypatch.setattr(runner, "compile_function", compile_function)
-    monkeypatch.setattr(runner, "_PROGRAMS", {})
+    monkeypatch.setattr(cpu, "compile_function", compile_function)
+    monkeypatch.setattr(accelerator, "_PROGRAMS", {})
     return made
 
 
@@ -170,43 +176,173 @@ def extractor(forward):
     }
 
 
-GLOBALS = {"gain": 1.0}
+@pytest.fixture
+def auto_pays(monkeypatch):
+    monkeypatch.setattr(learner, "BREAK_EVEN", {"cpu": 0, "cuda": 0})
+
+
+def at_step_40(edit):
+    def callback(local, _):
+        if local["self"].num_timesteps == 40:
+            edit(local["self"])
+        return True
+
+    return callback
+
+
 EDITS = {
-    "an attribute": lambda model: setattr(model.q_net.features_extractor, "scale", 3.0),
-    "a class attribute": lambda model: setattr(type(model.q_net.features_extractor), "gain", 3.0),
-    "a global": lambda model: GLOBALS.update(gain=3.0),
-    "a dict": lambda model: model.q_net.features_extractor.options.update(scale=3.0),
-    "a tensor in place": lambda model: model.q_net.features_extractor.offset.add_(1),
-    "a tensor": lambda model: setattr(model.q_net.features_extractor, "offset", th.ones(4).to(model.device)),
-    "a stock layer's setting": lambda model: setattr(model.q_net.features_extractor.dropout, "p", 0.5),
+    "a layer's setting": lambda model: setattr(model.q_net.q_net[1], "negative_slope", 0.5),
     "a layer": lambda model: model.q_net.q_net.__setitem__(1, nn.Tanh()),
     "freezing": lambda model: model.q_net.q_net[0].requires_grad_(False),
-    "the algorithm": lambda model: vars(model).update(double=False, loss="mse", batch_size=5),
+    "the algorithm": lambda model: assign(model, double=False, loss="mse", batch_size=5),
+    "betas": lambda model: model.policy.optimizer.param_groups[0].update(betas=(0.5, 0.6)),
+    "weight decay": lambda model: model.policy.optimizer.param_groups[0].update(weight_decay=0.5),
+    "AdamW": lambda model: setattr(
+        model.policy, "optimizer", th.optim.AdamW(model.q_net.parameters(), weight_decay=5)
+    ),
+    "a rate for a layer": lambda model: setattr(
+        model.policy,
+        "optimizer",
+        th.optim.Adam([{"params": layer.parameters()} for layer in model.q_net.q_net[::2]]),
+    ),
 }
 
 
 @on_each_device
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_edits_between_updates_are_seen(edit, device, traces):
-    def forward(self, obs):
-        return self.dropout(
-            obs * self.scale * self.options["scale"] * self.gain * GLOBALS["gain"] + self.offset
-        )
-
+def test_auto_sees_edits_to_known_layers(edit, device, traces, auto_pays):
     def run(compile):
-        GLOBALS["gain"] = 1.0
+        model = make(
+            compile=compile, device=device, policy_kwargs={"activation_fn": nn.LeakyReLU}, **RANDOM_PLAY
+        )
+        return model.learn(64, at_step_40(edit))
 
-        def callback(local, _):
-            if local["self"].num_timesteps == 40:
-                edit(local["self"])
-            return True
+    assert_paths_agree(run, compile="auto")
 
-        model = make(compile=compile, device=device, policy_kwargs=extractor(forward))
-        for net in (model.q_net, model.q_net_target):
-            net.features_extractor.offset = th.zeros(4, device=device)
-        return model.learn(64, callback)
 
-    assert_paths_agree(run)
+FAR_AWAY = {"gain": 1.0}
+
+
+def gain():
+    return FAR_AWAY["gain"]
+
+
+class Amplified(nn.ReLU):
+    def forward(self, inputs):
+        return super().forward(inputs) * gain()
+
+
+class Stretched(td.Objective):
+    def target(self, q, batch):
+        return super().target(q, batch) * gain()
+
+
+def with_its_own_forward(model):
+    model.q_net.q_net[1].forward = lambda inputs: inputs.relu() * gain()
+
+
+CUSTOM = {
+    "an extractor": ({"policy_kwargs": extractor(lambda self, obs: obs * gain())}, None, "Custom"),
+    "an activation": ({"policy_kwargs": {"activation_fn": Amplified}}, None, "Amplified"),
+    "an objective": ({"objective": Stretched()}, None, "Stretched"),
+    "a replaced method": ({}, with_its_own_forward, "ReLU"),
+    "a layer put in later": ({}, lambda model: model.q_net.q_net.__setitem__(1, Amplified()), "Amplified"),
+}
+
+
+@pytest.mark.parametrize(("settings", "edit", "name"), CUSTOM.values(), ids=CUSTOM)
+def test_auto_leaves_custom_code_eager_and_says_why(settings, edit, name, traces, auto_pays):
+    def run(compile):
+        def turn_up(model):
+            FAR_AWAY["gain"] = 1 + model.num_timesteps / 10
+            return (edit(model) if edit and model.num_timesteps == 40 else None) or True
+
+        return make(compile=compile, **settings).learn(64, lambda local, _: turn_up(local["self"]))
+
+    model = run("auto")
+    assert model.backend == ("eager", f"{name} is custom code, which only compile=True captures")
+    assert_same_weights(model, run(False), atol=1e-5)
+
+
+class Tilted(td.Objective):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("tilt", th.tensor(0.0))
+
+    def loss(self, q, batch, target):
+        spread = (q.online - q.target).square().mean(dim=(1, 2))
+        return super().loss(q, batch, target) + self.tilt * spread, {"spread": spread}
+
+
+@on_each_device
+def test_a_custom_objective_and_its_buffers_are_captured_on_request(device, traces):
+    def run(compile):
+        model = make(
+            compile=compile, device=device, objective=Tilted(), prioritized_replay=True, **RANDOM_PLAY
+        )
+        return model.learn(64, at_step_40(lambda model: model.objective.tilt.fill_(5)))
+
+    assert assert_paths_agree(run).logger.name_to_value["train/spread"] > 0
+    assert len(traces) == (device == "cpu")
+
+
+@on_each_device
+def test_statistics_are_inputs_of_a_capture(device, traces):
+    options = {"normalize_observations": True, "normalize_rewards": True}
+    assert_paths_agree(lambda compile: make(compile=compile, device=device, **options).learn(200), atol=1e-4)
+    assert len(traces) == 2 * (device == "cpu")
+
+
+def test_a_skipped_update_changes_nothing_in_a_capture(traces):
+    model = make(compile=True, **RANDOM_PLAY).learn(40)
+    before = deepcopy(model.get_parameters())
+    model.replay_buffer.rewards[:] = np.nan
+    with pytest.raises(ValueError, match="not finite"):
+        model.train(3, 8)
+    after = model.get_parameters()
+    assert_same_weights(after["policy"], before["policy"])
+    th.testing.assert_close(
+        after["policy.optimizer"]["state"], before["policy.optimizer"]["state"], rtol=0, atol=0
+    )
+
+
+def test_load_obeys_compile_without_learn(traces):
+    make(compile=True, **RANDOM_PLAY).learn(40).save(file := io.BytesIO())
+    for compile, name in [(False, "eager"), (True, "compiled")]:
+        model = DoubleDuelingDQN.load(file, compile=compile, device="cpu")
+        model.replay_buffer = make().learn(40).replay_buffer
+        model.train(1, 5)
+        assert (model.backend.name, len(traces)) == (name, 1 + compile)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-50], lambda data: data[:999] + b"!" + data[1000:]]
+)
+def test_a_damaged_cache_entry_is_rebuilt(damage, tmp_path, monkeypatch):
+    def double():
+        return [2 * value]
+
+    def build(graph, tensors, path):
+        built.append(path)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(package)
+
+    value, built = th.ones(3), []
+    cpu.compile_function(double, [value])
+    package = (cpu.cache_folder() / f"{cpu._digest(cpu.trace(double, [value]), [value])}.pt2").read_bytes()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cpu, "_build", build)
+    cpu.compile_function(double, [value])
+    built[0].write_bytes(damage(package))
+    for _ in range(2):
+        assert cpu.compile_function(double, [value])([value])[0].tolist() == [2, 2, 2]
+    assert len(built) == 2
+
+
+def test_eager_training_needs_no_private_part_of_torch():
+    script = "import sys, tests.helpers as h; h.make(compile=False).learn(40)"
+    script += "; assert not {'cpu', 'cuda'} & {name.partition('backends.')[2] for name in sys.modules if 'sb3' in name}"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @on_each_device
@@ -223,14 +359,7 @@ def test_a_skipped_update_leaves_batch_norm_alone():
     assert np.array_equal(model.q_values(np.ones(4)), before)
 
 
-def count_calls(self, obs):
-    self.scale += 0.01
-    return obs * self.scale
-
-
 UNCAPTURABLE = {
-    "outside torch": lambda self, obs: obs + np.random.rand(),
-    "its own attributes": count_calls,
     "size depends": lambda self, obs: obs / (1 + len(obs[obs > 0])),
     "numpy": lambda self, obs: th.tensor(np.sin(obs.numpy())),
     "Running eagerly": lambda self, obs: obs if obs.sum() > 0 else -obs,
@@ -242,12 +371,12 @@ def test_a_net_that_cannot_be_captured_trains_eagerly_and_says_so_once(reason, t
     custom = extractor(UNCAPTURABLE[reason])
     with pytest.warns(EagerFallbackWarning, match=reason) as caught:
         model = make(compile=True, policy_kwargs=custom).learn(64)
-    assert len(caught) == 1
+    assert len(caught) == 1 and model.backend.name == "eager"
     assert_same_weights(model, make(compile=False, policy_kwargs=custom).learn(64))
 
 
 @needs_cuda
-@pytest.mark.parametrize("reason", ["outside torch", "its own attributes", "size depends", "Running eagerly"])
+@pytest.mark.parametrize("reason", ["size depends", "Running eagerly"])
 def test_a_net_that_cannot_be_recorded_trains_eagerly_and_spoils_no_later_recording(reason):
     settings = {"device": "cuda", "policy_kwargs": extractor(UNCAPTURABLE[reason])}
     with pytest.warns(EagerFallbackWarning) as caught:
@@ -274,7 +403,7 @@ def test_a_net_that_keeps_changing_stops_being_compiled(traces):
 
     with pytest.warns(EagerFallbackWarning, match="keeps changing"):
         make(compile=True, policy_kwargs=extractor(lambda self, obs: obs * self.scale)).learn(80, anneal)
-    assert len(traces) == runner.FREE_CAPTURES
+    assert len(traces) == accelerator.FREE_CAPTURES
 
 
 @on_each_device
@@ -290,19 +419,6 @@ def test_a_run_beside_another_threads_is_eager(device, traces):
     assert_paths_agree(lambda compile: make(compile=compile, device=device).learn(40))
 
 
-@on_each_device
-def test_adam_in_pieces_equals_torchs(device, monkeypatch):
-    def run():
-        return make(device=device, learning_rate=1e-4, policy_kwargs={"net_arch": [250, 250]}).learn(60)
-
-    if device == "cpu":
-        monkeypatch.setattr(adam, "_piece_size", lambda _: 4096)
-    ours = run()
-    assert ours._engine._learner.adam._groups[0][3] == 4096
-    monkeypatch.setattr(learner, "is_plain_adam", lambda _: False)
-    assert_same_weights(ours, run(), atol=1e-5)
-
-
 def test_without_a_compiler_it_trains_eagerly(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
@@ -316,21 +432,27 @@ def test_without_a_compiler_it_trains_eagerly(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("steps", "settings", "expected"),
     [
-        (5_000, {}, False),
-        (100_000, {}, True),
-        (25_000, {"train_freq": 1}, True),
-        (100_000, {"compile": False}, False),
+        (5_000, {}, "eager"),
+        (100_000, {}, "compiled"),
+        (25_000, {"train_freq": 1}, "compiled"),
+        (100_000, {"compile": False}, "eager"),
     ],
 )
 def test_auto_decides_by_the_planned_counts(steps, settings, expected):
-    assert make(Counter(), **settings).learn(steps, lambda *_: False)._capture is expected
+    assert make(Counter(), **settings).learn(steps, lambda *_: False).backend.name == expected
 
 
-def test_auto_counts_earlier_runs_but_not_those_before_loading():
-    model = make().learn(4)
-    model._n_updates += 10**6
-    assert model.learn(4, lambda *_: False)._capture
-    assert not reload(model).learn(4)._capture
+def test_auto_counts_earlier_runs_but_not_those_before_loading(traces, monkeypatch):
+    monkeypatch.setattr(learner, "BREAK_EVEN", {"cpu": 20})
+    model = make(train_freq=1)
+    assert [model.learn(32).backend.name for _ in range(2)] == ["eager", "compiled"]
+    assert reload(model).learn(32).backend.name == "eager"
+
+
+def test_a_torch_that_cannot_tell_of_bfloat16_trains_in_float32(monkeypatch):
+    monkeypatch.setattr(th.ops, "mkldnn", object())
+    with pytest.warns(UserWarning, match="no bfloat16"):
+        assert_same_weights(make(mixed_precision=True).learn(40), make().learn(40))
 
 
 def test_mixed_precision_stays_close_and_is_off_by_default(monkeypatch):
