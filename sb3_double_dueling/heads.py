@@ -47,7 +47,10 @@ class DuelingHead(nn.Module):
         value, advantage = self.value(for_value), self.advantage(for_advantage)
         if self.n_atoms > 1:
             value, advantage = value.unsqueeze(2), th.unflatten(advantage, 1, (self.n_atoms, -1))
-        q_values = value - advantage.mean(dim=-1, keepdim=True) + advantage
+        # As a sum, the mean takes one operation fewer.
+        q_values = (
+            th.sub(value, advantage.sum(dim=-1, keepdim=True), alpha=1 / advantage.shape[-1]) + advantage
+        )
         return q_values.flatten(1) if self.n_atoms > 1 else q_values
 
 

@@ -114,7 +114,7 @@ def expectation(values: th.Tensor) -> th.Tensor:
 
 def legal(values: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
     """The (batch, actions) expected values, with minus infinity for each illegal action."""
-    q_values = expectation(values)
+    q_values = expectation(values) if values.dim() == 3 else values
     return q_values if masks is None else q_values.masked_fill(~masks, -th.inf)
 
 

@@ -19,7 +19,7 @@ import torch as th
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
-from sb3_double_dueling.backends.lowerings import DECOMPOSITIONS, Respelling
+from sb3_double_dueling.backends.lowerings import DECOMPOSITIONS, Respelling, compute_scalars_once
 from sb3_double_dueling.common.files import atomic_write
 
 _OPTIONS = {
@@ -52,7 +52,7 @@ def trace(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> 
     graph = make_fx(traced, decomposition_table=DECOMPOSITIONS)(tensors)
     if any(map(_has_data_dependent_shape, graph.graph.nodes)):
         raise RuntimeError("the network makes a tensor whose size depends on the data")
-    return graph
+    return compute_scalars_once(graph)
 
 
 def _has_data_dependent_shape(node: th.fx.Node) -> bool:

@@ -55,3 +55,19 @@ class Respelling(TorchFunctionMode):
             return (args[0].unsqueeze(-1) == th.arange(kwargs["num_classes"])).long()
         result = _convolve(*args) if func is F.conv2d and len(args) == 7 else NotImplemented
         return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def compute_scalars_once(graph: th.fx.GraphModule) -> th.fx.GraphModule:
+    """Inductor would repeat a scalar's formula for each element that uses it, but stores what is strided."""
+
+    def rank(node: th.fx.Node) -> int:
+        return getattr(node.meta.get("val"), "ndim", -1)
+
+    for node in list(graph.graph.nodes):
+        is_view = getattr(node.target, "is_view", True)  # it would lose its offset
+        if not is_view and rank(node) == 0 and any(rank(user) > 0 for user in node.users):
+            with graph.graph.inserting_after(node):
+                stored = graph.graph.call_function(th.ops.aten.as_strided.default, (node, [], []))
+            node.replace_all_uses_with(stored, lambda user: rank(user) > 0)
+    graph.recompile()
+    return graph

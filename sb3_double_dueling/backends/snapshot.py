@@ -64,7 +64,7 @@ class Snapshot:
         self._seen = self._look()
 
     def add(self, optimizer: th.optim.Optimizer) -> None:
-        """Cover an optimizer too, if a capture does its work."""
+        """Cover an optimizer too, whose work is done in its place."""
         self._optimizers.append(optimizer)
         self._hooks += hooks(th.optim.Optimizer, optimizer)
         self._held = [dict(state) for state in optimizer.state.values()]  # so that no id is reused

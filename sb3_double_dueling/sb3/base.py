@@ -48,7 +48,7 @@ from sb3_double_dueling.training.update import Structure
 
 Model = TypeVar("Model", bound="DoubleDuelingBase")
 
-_WATCHED = frozenset({*RULES, "replay_buffer", "objective"})
+_WATCHED = (*RULES, "replay_buffer", "objective")
 #: Attributes that are rebuilt on loading, or that the file holds in entries of their own.
 _NOT_SAVED = [
     *("learner", "collector", "attachments", "saved_preprocessing", "seeds_next_run", "lr_schedule"),
@@ -75,6 +75,16 @@ def _collectors(field: str) -> Any:
         lambda model: getattr(model.collector.rollout, field),
         lambda model, value: setattr(model.collector.rollout, field, value),
     )
+
+
+class _Watched:
+    """An attribute that marks the settings dirty when it is set. With no ``__get__``, reading costs nothing."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __set__(self, model: "DoubleDuelingBase", value: Any) -> None:
+        vars(model)[self.name], model._is_dirty = value, True
 
 
 class DoubleDuelingBase(OffPolicyAlgorithm):
@@ -139,11 +149,6 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self.apply_settings(again=True)
         if self.env is not None:
             self.follow_env()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
-        if name in _WATCHED:
-            self._is_dirty = True
 
     def _read_settings(self) -> Settings:
         settings = Settings(**{name: getattr(self, name) for name in RULES})
@@ -432,7 +437,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         collector, space = self.collector, self.action_space
-        obs, masks = self._last_obs, collector.read_masks() if self.action_masking else None
+        obs, masks = collector.rollout.obs, collector.read_masks() if self.action_masking else None
         epsilon = None if self.num_timesteps < learning_starts else self.exploration_rate
         if epsilon is None or self._loop.acts_directly:
             actions = collector.explore(
@@ -474,13 +479,12 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self._update_exploration_rate()
         self._logger.record("rollout/exploration_rate", self.exploration_rate)
 
-    def prepare_learner(self) -> Settings:
+    def prepare_learner(self) -> None:
         """Give the learner the networks, the optimizer and the settings as they are now."""
         settings = self.apply_settings()
         in_bfloat16 = settings.mixed_precision and self._has_bfloat16()
         structure = Structure(*self._nets(), self.objective or _TD, self._distance(), in_bfloat16)
         self.learner.use(structure, self.policy.optimizer, settings)
-        return settings
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Sample ``gradient_steps`` batches from the replay buffer, and take a gradient step on each."""
@@ -490,11 +494,13 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             self._check_can_train()
             learner.plan(self.device, gradient_steps)
         self.report_updates()
-        self.apply_settings()
+        settings = self.apply_settings()
         self._update_learning_rate(optimizer)
         if not 0 <= (rate := optimizer.param_groups[0]["lr"]) < math.inf:
             raise ValueError(f"The learning rate schedule gave {rate} at step {self.num_timesteps}. Fix it.")
-        settings = self.prepare_learner()
+        if not (self._loop.is_running and self._loop.is_sealed):
+            self.prepare_learner()
+        learner.set_scalars(rate, settings.max_grad_norm)
         buffer: Any = building.direct_buffer(self.replay_buffer, settings)
         if not self._n_updates and (scaler := getattr(self._nets()[0], "scaler", None)) and scaler.is_empty():
             fit_statistics(scaler, buffer, settings.gamma, normalizer)
@@ -532,13 +538,6 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         return super()._excluded_save_params() + _NOT_SAVED
-
-    def get_parameters(self) -> dict[str, dict]:
-        parameters = super().get_parameters()
-        for group in parameters["policy.optimizer"]["param_groups"]:
-            if "fused" in group:  # the learner's choice depends on the device
-                group["fused"] = self.policy.optimizer.defaults.get("fused")
-        return parameters
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
@@ -619,3 +618,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             model = cls.load(archive.file, env, device, force_reset=False, **kwargs)
             saving.restore_run(model, archive)
         return model
+
+
+for _name in _WATCHED:
+    setattr(DoubleDuelingBase, _name, _Watched(_name))

@@ -1,5 +1,6 @@
 """SB3's training loop. It calls the same hooks, but it can stop anywhere and go on as if it had not."""
 
+import inspect
 import time
 from collections import deque
 from contextlib import ExitStack
@@ -25,6 +26,15 @@ if TYPE_CHECKING:
 QUIET_STEPS = 1_000
 
 
+def _is_idle(callback: BaseCallback) -> bool:
+    return type(callback) is ConvertCallback and callback.callback is None
+
+
+def _is_as_shipped(model: "DoubleDuelingBase") -> bool:
+    has_own_method = any(inspect.isroutine(getattr(type(model), name, None)) for name in vars(model))
+    return type(model).__module__.startswith("sb3_double_dueling.") and not has_own_method
+
+
 class Loop:
     """One run, with the model's hooks as they are at its start."""
 
@@ -37,6 +47,8 @@ class Loop:
         )
         #: Whether acting may skip ``predict``, whose checks an env's observations do not need.
         self.acts_directly = model.predicts_as_built()
+        #: Whether no callback or subclass runs between two updates, and so nothing edits the networks.
+        self.is_sealed = False
         self._quiet: list[np.ndarray] = []
         self._patches = ExitStack()
 
@@ -84,6 +96,7 @@ class Loop:
                 if is_new or model.learner.pays is None:
                     self._plan(total - max(model.num_timesteps, model.learning_starts))
                 model.prepare_learner()
+                self.is_sealed = _is_idle(callback) and _is_as_shipped(model)
                 seen = {
                     "self": model,
                     "total_timesteps": total,
@@ -92,6 +105,7 @@ class Loop:
                 }
                 callback.on_training_start(arguments | seen, globals())
                 while model.num_timesteps < total or self.collector.rollout.steps:
+                    self.is_sealed &= not model._is_dirty  # as it is if the env holds the model and edits it
                     settings = model.apply_settings()
                     rollout = model.collect_rollouts(
                         model.env,
@@ -164,7 +178,7 @@ class Loop:
     ) -> RolloutReturn:
         """Step the env and store what happens, until it is time to train or a callback says stop."""
         model, collector, go_on = self.model, self.collector, True
-        has_callback = type(callback) is not ConvertCallback or callback.callback is not None
+        has_callback = not _is_idle(callback)
         if has_callback:
             seen = {name: value for name, value in locals().items() if name not in ("model", "collector")}
         by_steps = train_freq.unit is TrainFrequencyUnit.STEP
@@ -203,8 +217,10 @@ class Loop:
         if (step := rollout.pending) is None:
             return
         needs_reset, rollout.needs_reset = rollout.needs_reset, True  # until it is stored
+        n_ended = step.dones.tolist().count(True)
         try:
-            model._update_info_buffer(step.infos, step.dones)
+            if n_ended or not self.is_sealed:
+                model._update_info_buffer(step.infos, step.dones)
             self._store(replay_buffer, *step[:5])
         finally:
             rollout.pending = None
@@ -212,7 +228,7 @@ class Loop:
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
         self._on_step()
         self._quiet.append(step.raw[2] if step.raw else step.rewards)
-        for _ in range(step.dones.tolist().count(True)):
+        for _ in range(n_ended):
             self._quiet.clear()
             rollout.episodes += 1
             model._episode_num += 1

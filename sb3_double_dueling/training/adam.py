@@ -1,9 +1,9 @@
 """Adam as a pure function, so that it can be part of a compiled update, on a torch optimizer's own state."""
 
-import math
 from typing import NamedTuple
 
 import torch as th
+from torch.optim.adam import adam as torch_adam
 
 from sb3_double_dueling.backends.snapshot import hooks
 
@@ -40,62 +40,57 @@ class Adam(NamedTuple):
     ) -> tuple[dict[str, th.Tensor], Moments]:
         """The new weights and moments, or the old ones unless ``is_finite``."""
         (first, second), count = self.betas, moments.steps[0].double() + 1
-        # As exp, the compiler takes a power out of the loop over the weights. It leaves pow in.
-        early, late = (1 - th.exp(count * math.log(beta or 1e-30)) for beta in self.betas)
-        size, correction = (rate / early).float(), late.rsqrt().float()
+        size, correction = (rate / (1 - first**count)).float(), (1 - second**count).rsqrt().float()
         mean = th.where(is_finite, moments.mean + (1 - first) * (gradient - moments.mean), moments.mean)
         square = th.where(is_finite, second * moments.square + (1 - second) * gradient**2, moments.square)
-        moves = pieces(
-            (size * is_finite) * mean / (square.sqrt() * correction + self.eps), [*weights.values()]
-        )
+        move = (size * is_finite) * mean / (square.sqrt() * correction + self.eps)
         kept = 1 - rate * self.weight_decay * is_finite
         moved = {
-            name: (weight * kept if self.weight_decay else weight).detach() - move
-            for (name, weight), move in zip(weights.items(), moves, strict=True)
+            name: (weight * kept if self.weight_decay else weight).detach() - part
+            for (name, weight), part in zip(weights.items(), pieces(move, [*weights.values()]), strict=True)
         }
         return moved, Moments(mean, square, moments.steps + is_finite)
 
 
-def use_fused_kernel(optimizer: th.optim.Optimizer) -> None:
-    """Have a stock Adam step all its weights in one call, unless its owner chose an implementation."""
-    for group in optimizer.param_groups if type(optimizer) in (th.optim.Adam, th.optim.AdamW) else []:
-        is_open = group["fused"] is group["foreach"] is None and not group["differentiable"]
-        if is_open and all(map(_fits_kernel, group["params"])):
-            group["fused"] = True
-            for weight in filter(optimizer.state.get, group["params"]):
-                optimizer.state[weight]["step"] = optimizer.state[weight]["step"].to(weight.device)
+class HeldAdam:
+    """A torch Adam that :func:`is_plain_adam`, whose state becomes views of ``moments`` so that they agree."""
 
-
-def _fits_kernel(weight: th.Tensor) -> bool:
-    return weight.dtype == th.float32 and weight.is_contiguous() and (weight.is_cpu or weight.is_cuda)
-
-
-def take_over(optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> tuple[Adam, Moments] | None:
-    """Our equal of ``optimizer``, if it has one. Its state becomes views of the moments, so the two agree."""
-    group, *other_groups = optimizer.param_groups
-    if type(optimizer) not in (th.optim.Adam, th.optim.AdamW) or other_groups or not group["fused"]:
-        return None
-    adds_decay = group["weight_decay"] and not group["decoupled_weight_decay"]
-    is_hooked = "step" in vars(optimizer) or any(hooks(th.optim.Optimizer, optimizer))
-    if adds_decay or is_hooked or group["amsgrad"] or group["maximize"]:
-        return None
-    states = [optimizer.state.get(weight, {}) for weight in weights]
-    steps = weights[0].new_tensor([float(state.get("step", 0)) for state in states])
-    if len(steps.unique()) > 1 or not set(weights) <= set(group["params"]):
-        return None
-    vectors = [
-        th.cat(
-            [
-                state.get(name, th.zeros_like(weight)).flatten()
-                for state, weight in zip(states, weights, strict=True)
-            ]
+    def __init__(self, optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> None:
+        self._group, states = optimizer.param_groups[0], [optimizer.state[weight] for weight in weights]
+        group, pairs = self._group, list(zip(states, weights, strict=True))
+        self.adam = Adam(group["betas"], group["eps"], group["weight_decay"])
+        mean, square = (
+            th.cat([state.get(name, th.zeros_like(weight)).flatten() for state, weight in pairs])
+            for name in ("exp_avg", "exp_avg_sq")
         )
-        for name in ("exp_avg", "exp_avg_sq")
-    ]
-    for weight, step, mean, square in zip(
-        weights, steps, *(pieces(v, weights) for v in vectors), strict=True
-    ):
-        optimizer.state[weight].update(step=step, exp_avg=mean, exp_avg_sq=square)
-    return Adam(tuple(map(float, group["betas"])), group["eps"], group["weight_decay"]), Moments(
-        *vectors, steps
-    )  # type: ignore[arg-type]
+        self.moments = Moments(mean, square, mean.new_full([len(weights)], float(states[0].get("step", 0))))
+        self._weights = [weight.detach() for weight in weights]
+        self._views = pieces(mean, weights), pieces(square, weights), list(self.moments.steps)
+        for state, *views in zip(states, *self._views, strict=True):
+            state.update(zip(("exp_avg", "exp_avg_sq", "step"), views, strict=True))
+
+    def step_eagerly(self, gradients: list[th.Tensor]) -> None:
+        """``optimizer.step()`` by torch's fused kernel, which a flag would tie to a device in saved files."""
+        (means, squares, steps), (betas, eps, decay) = self._views, self.adam
+        options = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "lr": self._group["lr"], "fused": True}
+        options |= {
+            "weight_decay": decay,
+            "decoupled_weight_decay": True,
+            "amsgrad": False,
+            "maximize": False,
+        }
+        torch_adam(self._weights, gradients, means, squares, [], steps, **options)
+
+
+def is_plain_adam(optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> bool:
+    """Whether :class:`Adam` does to these weights all that ``optimizer.step()`` would."""
+    group, *others = optimizer.param_groups
+    return (
+        type(optimizer) in (th.optim.Adam, th.optim.AdamW)
+        and not (others or group["amsgrad"] or group["maximize"])
+        and (group["decoupled_weight_decay"] or not group["weight_decay"])
+        and not ("step" in vars(optimizer) or any(hooks(th.optim.Optimizer, optimizer)))
+        and set(weights) == {weight for weight in group["params"] if weight.requires_grad}
+        and all(w.dtype == th.float32 and w.is_contiguous() and (w.is_cpu or w.is_cuda) for w in weights)
+        and len({float(optimizer.state.get(weight, {}).get("step", 0)) for weight in weights}) == 1
+    )

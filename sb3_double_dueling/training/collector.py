@@ -117,7 +117,7 @@ class Collector:
                 )
 
     def _first_reset_info(self) -> object:
-        return vars(self._base).get("reset_infos", [None])[0]
+        return vars(self._base).get("reset_infos", (None,))[0]
 
     def must_reset(self) -> bool:
         """Whether ``obs`` is stale, as it is after an ``EvalCallback`` has played on the training env."""

@@ -16,7 +16,7 @@ from sb3_double_dueling.backends import Accelerator, Backend
 from sb3_double_dueling.backends.snapshot import Snapshot
 from sb3_double_dueling.common.trees import Arrays, Tensors, for_each, leaves
 from sb3_double_dueling.heads import noise
-from sb3_double_dueling.training.adam import Adam, Moments, pieces, take_over, use_fused_kernel
+from sb3_double_dueling.training.adam import HeldAdam, is_plain_adam, pieces
 from sb3_double_dueling.training.settings import Settings
 from sb3_double_dueling.training.update import Inputs, Scalars, Structure, gradients, update
 
@@ -61,13 +61,15 @@ class Learner:
         for net in (structure.online, structure.target):
             if net.training:
                 net.eval()
-        use_fused_kernel(optimizer)
         source = (structure, optimizer, settings.double, settings.compile, self.pays)
         if source != self._source or self._snapshot.changed():
             self._set_up(structure, optimizer, settings)
             self._source = source
-        self._settings, clip = settings, settings.max_grad_norm
-        if self._filled != (values := (float(optimizer.param_groups[0]["lr"]), clip)):
+        self._settings = settings
+
+    def set_scalars(self, rate: float, clip: float | None) -> None:
+        """The learning rate, as the optimizer has it, and the gradient's largest norm, for the next updates."""
+        if self._filled != (values := (float(rate), clip)):
             self._filled = values
             self._scalars.rate.fill_(values[0])
             self._scalars.clip.fill_(math.inf if clip is None else clip)
@@ -89,19 +91,19 @@ class Learner:
         self._filled: tuple[Any, ...] = ()
         self._actors: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
         self._backend = self._choose(settings.compile)
-        self._captures, self._adam = self._backend.name != "eager", None
+        self._captures = self._backend.name != "eager"
+        self._adam = HeldAdam(optimizer, weights) if is_plain_adam(optimizer, weights) else None
+        self._state = [
+            *snapshot.tensors,
+            rate,
+            clip,
+            self._gradient,
+            *(self._adam.moments if self._adam else ()),
+        ]
+        if self._adam is not None:
+            snapshot.add(optimizer)
         if self._captures:
             self._accelerator.start(snapshot)
-            self._adam = take_over(optimizer, weights)
-            self._state = [
-                *snapshot.tensors,
-                rate,
-                clip,
-                self._gradient,
-                *(self._adam[1] if self._adam else ()),
-            ]
-            if self._adam is not None:
-                snapshot.add(optimizer)
 
     def _choose(self, compile: bool | str) -> Backend:
         if compile is False:
@@ -117,7 +119,7 @@ class Learner:
         """Take one gradient step, unless the gradient is not finite. Return each sample's TD error."""
         adam, call = self._adam, None
         if self._captures:
-            name = (*self._structure[3:], self._scalars.double, adam and adam[0])
+            name = (*self._structure[3:], self._scalars.double, adam and adam.adam)
             call = self._accelerator.bind(name, partial(self._step, adam), batch, self._state)
         metrics, errors = call() if call else self._step(None, *self._on_device(batch))
         self._unread.append(metrics if metrics.is_cpu else metrics.clone())
@@ -125,10 +127,13 @@ class Learner:
         for (name, weight), gradient in zip(self._weights.items(), self._gradients, strict=True):
             weight.grad = None if name in self._unused else gradient
         if not (call and adam) and math.isfinite(metrics.tolist()[self._metric_names.index("grad_norm")]):
-            self._optimizer.step()
+            if adam and not self._unused:
+                adam.step_eagerly(self._gradients)
+            else:
+                self._optimizer.step()
         return errors
 
-    def _step(self, adam: tuple[Adam, Moments] | None, *fields: Any) -> list[th.Tensor]:
+    def _step(self, adam: HeldAdam | None, *fields: Any) -> list[th.Tensor]:
         """Run the pure update and keep its results. Without ``adam``, it stops at the gradient."""
         inputs, structure = Inputs({}, td.Batch(*fields), self._scalars), self._structure
         statistics = [buffer.clone() for buffer in self._statistics]
@@ -136,8 +141,12 @@ class Learner:
         if adam is None:
             gradient, self._unused, report = gradients(self._weights, structure, inputs)
         else:
-            weights, moments, gradient, report = update(self._weights, adam[1], adam[0], structure, inputs)
-            changes += zip([*self._weights.values(), *adam[1]], [*weights.values(), *moments], strict=True)
+            weights, moments, gradient, report = update(
+                self._weights, adam.moments, adam.adam, structure, inputs
+            )
+            changes += zip(
+                [*self._weights.values(), *adam.moments], [*weights.values(), *moments], strict=True
+            )
         for buffer, before in zip(self._statistics, statistics, strict=True):
             changes.append((buffer, th.where(report.metrics["grad_norm"].isfinite(), buffer, before)))
         for old, new in [*changes, (self._gradient, gradient)]:
@@ -184,7 +193,9 @@ class Learner:
         if self._captures:
             state = Snapshot([self._structure.online]).tensors
             call = self._accelerator.bind("act", lambda *parts: [choose(*parts)], tensors, state, True)
-        run = call or (lambda: [choose(*self._on_device(tensors))])
+        # It is quicker, but a custom layer might keep one of its tensors, which could not be trained with.
+        mode = th.no_grad if self._structure.has_modes else th.inference_mode
+        run = call or (lambda: [choose(*self._on_device(tensors), mode)])
 
         def act(observations: Any, masks: np.ndarray | None) -> np.ndarray:
             if isinstance(staged, dict):
@@ -199,10 +210,12 @@ class Learner:
         return act
 
 
-def greedy(net: nn.Module, noisy: bool, observations: Tensors, masks: th.Tensor | None) -> th.Tensor:
+def greedy(
+    net: nn.Module, noisy: bool, observations: Tensors, masks: th.Tensor | None, mode: Callable = th.no_grad
+) -> th.Tensor:
     """The best legal column of Q for each observation."""
-    with th.no_grad(), noise() if noisy else nullcontext():
-        return td.greedy_actions(td.as_values(net(observations)), masks)
+    with mode(), noise() if noisy else nullcontext():
+        return td.greedy_actions(net(observations), masks)
 
 
 def running_statistics(net: nn.Module) -> list[th.Tensor]:
