@@ -14,7 +14,7 @@ def whole_number(low: int, high: int = 10**12) -> Callable[[str], int]:
     rule = count(low, high)
 
     def number(text: str) -> int:
-        if not rule.accepts(float(text)):
+        if text.endswith(".000") or not rule.accepts(float(text)):  # 50.000 is not 50
             raise argparse.ArgumentTypeError(f"give {rule.expected}, not {text!r}")
         return int(float(text))
 

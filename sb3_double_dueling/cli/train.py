@@ -95,10 +95,11 @@ def _run_to_resume(args: argparse.Namespace) -> "RunFolder":
         RunFolder.last_unfinished(args.out, args.env) if args.resume is True else RunFolder.open(args.resume)
     )
     # The first command with --resume added is fine. Settings that would be ignored are not.
-    asked = replace(found.config, env=args.env or found.config.env)
+    started = found.config.updated(found.config.hyperparams)  # with an old `normalize` read as it is today
+    asked = replace(started, env=args.env or started.env)
     if any([args.steps, args.algo, args.hyperparams, args.overrides, args.env_args, args.wrappers]):
         asked = _config(argparse.Namespace(**vars(args) | {"env": asked.env}))
-    if asked.to_record() != found.config.to_record() or args.seed not in (None, found.seed):
+    if asked.to_record() != started.to_record() or args.seed not in (None, found.seed):
         raise ValueError(
             f"{found.folder} was started with other settings, which its config.json lists. "
             f"Go on with those by running: {_resume_command(found, args)}"

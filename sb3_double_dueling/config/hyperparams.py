@@ -7,6 +7,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_double_dueling.common.rules import count
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.config.names import import_object, parameters
 from sb3_double_dueling.config.parsing import as_meant, evaluate
@@ -25,7 +26,7 @@ NORMALIZE_OPTIONS = {"norm_obs": "normalize_observations", "norm_reward": "norma
 
 def keyword_arguments(name: str, value: Any) -> dict[str, Any]:
     """A mapping, or text like ``dict(a=1)``, as a new dict."""
-    value = evaluate(value) if isinstance(value, str) else value
+    value = evaluate(value) if isinstance(value, str) and not value.isidentifier() else value
     if value is None or (name == "normalize" and isinstance(value, bool)):
         return {}
     if not isinstance(value, Mapping):
@@ -95,8 +96,8 @@ def _types(target: Callable) -> dict[str, str]:
 def _argument(name: str, value: Any) -> Any:
     if name.endswith("_kwargs"):
         return {key: _argument(str(key), item) for key, item in keyword_arguments(name, value).items()}
-    if not isinstance(value, str):
-        return value
+    if not isinstance(value, str):  # SB3's own two counts are no settings, so RULES does not have them
+        return count(0).check(name, value) if name in ("verbose", "stats_window_size") else value
     if value.startswith("lin_") and name in RULES:
         return evaluate(f"LinearSchedule({value.removeprefix('lin_')}, 0.0, 1.0)")
     is_class = name.endswith(("_class", "_fn")) or (name == "policy" and "." in value)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sb3_double_dueling.common.formats import number
+
 #: How many streams a measurement plays by default. With an env for each, they share every network pass.
 N_STREAMS = 10
 #: The logger's name, after ``gap/``, for each number of a result.
@@ -102,4 +104,4 @@ class GapResult:
 
 
 def _with_interval(value: float, interval: tuple[float, float]) -> str:
-    return f"{value:+.3g} (95% interval {interval[0]:+.3g} to {interval[1]:+.3g})"
+    return f"{number(value, '+')} (95% interval {number(interval[0], '+')} to {number(interval[1], '+')})"

@@ -1,12 +1,16 @@
 """Settings mean what their author meant, or are refused."""
 
+import json
+import shutil
 import traceback
+from pathlib import Path
 
 import gymnasium as gym
 import pytest
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_double_dueling import DoubleDuelingDQN
+from sb3_double_dueling.cli import main
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.parsing import read_value
 
@@ -135,6 +139,22 @@ def test_normalize_goes_over_a_presets_options():
     assert options() == (True, False)
     assert options(normalize=False) == (False, False)
     assert options(**{"normalize.norm_reward": True}) == (True, True)
+
+
+def test_a_run_of_the_first_release_resumes_with_its_first_command(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "normalized_run_1", tmp_path / "run")
+    (run / "model.zip").unlink()
+    (tmp_path / "first.yml").write_text(
+        json.dumps(json.loads((run / "config.json").read_text())["hyperparams"])
+    )
+    options = ["--hyperparams", str(tmp_path / "first.yml"), "--no-gif", "--no-progress"]
+    assert main(["train", "CartPole-v1", *options, "--resume", str(run)]) == 0
+
+
+def test_steps_with_a_thousands_point_are_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["ablate", "CartPole-v1", "--steps", "50.000"])
+    assert "'50.000'" in capsys.readouterr().err
 
 
 def test_a_recorded_normalize_stays_a_vec_normalize():

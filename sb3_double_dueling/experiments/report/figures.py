@@ -68,11 +68,11 @@ def calibration(results: Results, setting: str) -> Figure:
             pairs.setdefault(record["variant"], []).extend(record["calibration"])
     figure, axes = panels(len(pairs), columns=max(len(pairs), 3), height=2.8)
     for ax, (variant, points) in zip(axes, pairs.items(), strict=True):
+        ax.sharex(axes[0])
+        ax.sharey(axes[0])
         predicted, realized = np.reshape(points, (-1, 2)).T
         draw_calibration(ax, predicted, realized, COLOURS[variant])
         ax.set_title(LABELS[variant])
-        ax.sharex(axes[0])
-        ax.sharey(axes[0])
         ax.label_outer()
     return figure
 
