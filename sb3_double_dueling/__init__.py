@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sb3_double_dueling import envs  # registers the env ids
 
 if TYPE_CHECKING:
+    from sb3_double_dueling import td
     from sb3_double_dueling.agent import Agent
     from sb3_double_dueling.checkpoint import RollingCheckpointCallback
     from sb3_double_dueling.dqn import DoubleDuelingDQN
@@ -45,10 +46,13 @@ __all__ = [
     "envs",
     "load_model",
     "measure_prediction_gap",
+    "td",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "td":
+        return import_module(f"{__name__}.td")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,11 +1,15 @@
 """Tiny envs with known behaviour, and short ways to build and compare models."""
 
+import ast
+import re
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_double_dueling import DoubleDuelingDQN
+from sb3_double_dueling import DoubleDuelingDQN, td
 
 SMALL = {"learning_starts": 20, "batch_size": 8, "buffer_size": 500, "target_update_interval": 30, "seed": 0}
 
@@ -94,3 +98,20 @@ class Sampled(gym.Env):
 
 def image(*shape):
     return spaces.Box(0, 255, shape, np.uint8)
+
+
+def examples(page):
+    """The Python examples of a page of the manual."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def documented(page, name):
+    """A class as the manual defines it."""
+    namespace = {"th": th, "td": td}
+    code = next(
+        code for code in examples(Path(__file__).parents[1] / "docs" / page) if f"class {name}(" in code
+    )
+    exec(
+        ast.unparse(next(node for node in ast.parse(code).body if isinstance(node, ast.ClassDef))), namespace
+    )
+    return namespace[name]

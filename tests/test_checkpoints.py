@@ -207,3 +207,9 @@ def test_the_callback_keeps_the_last_few(tmp_path):
     assert_same_weights(resumed.resume(RollingCheckpointCallback(24, tmp_path)), unbroken)
     with pytest.raises(ValueError, match="further on than this run"):
         make(env()).learn(112, RollingCheckpointCallback(24, tmp_path))
+
+
+@pytest.mark.parametrize("env", [lambda: "CartPole-v1", lambda: make_vec_env("CartPole-v1", 3)])
+def test_a_models_own_statistics(env):
+    options = {"normalize_observations": True, "normalize_rewards": True}
+    assert_resumes_exactly(env, Checkpoints([42, 81]), total=200, **options)

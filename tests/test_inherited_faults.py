@@ -225,9 +225,10 @@ def test_a_non_finite_value_is_stopped(what, value, normalize):
 def test_a_non_finite_gradient_is_not_applied(optimizer):
     model = make(policy_kwargs={"optimizer_class": optimizer}, prioritized_replay=True).learn(40)
     model.replay_buffer.rewards[:] = math.nan
-    before = weights(model)
+    before, moments = weights(model), deepcopy(model.policy.optimizer.state_dict()["state"])
     with pytest.raises(NonFiniteError, match="gradient was not finite"):
         model.train(2, 8)
+    th.testing.assert_close(model.policy.optimizer.state_dict()["state"], moments, rtol=0, atol=0)
     assert_same_weights(model, before)
     assert np.isfinite(model.replay_buffer.priorities()[0]).all()
 

@@ -143,3 +143,11 @@ def test_small_cnn_serves_other_algorithms():
         8
     )
     assert model.policy.features_extractor.cnn[0].in_channels == 4
+
+
+@pytest.mark.parametrize(
+    ("width", "stream"), [(1, 1), (64, 64), (128, 128), (200, 128), (256, 128), (512, 256)]
+)
+def test_streams_keep_a_narrow_layers_width_and_share_out_a_wide_one(width, stream):
+    head = make(Sampled(VECTOR), policy_kwargs={"net_arch": [width, width]}).learn(24).q_net.q_net[-1]
+    assert (head.value.in_features, head.advantage.in_features) == (stream, stream)

@@ -1,14 +1,18 @@
 """Targets and losses worked out on paper."""
 
+from math import exp, log
+
 import pytest
 import torch as th
 from sb3_contrib.common.utils import quantile_huber_loss
 from torch import nn
 
 from sb3_double_dueling import td
-from sb3_double_dueling.batch import Batch
 from sb3_double_dueling.heads import DuelingHead, NoisyLinear
-from sb3_double_dueling.learner import METRICS, Learner
+from sb3_double_dueling.training.learner import Learner
+from sb3_double_dueling.training.settings import Settings
+from sb3_double_dueling.training.update import Structure
+from tests.helpers import documented
 
 
 def table(rows):
@@ -18,13 +22,17 @@ def table(rows):
     return layer
 
 
-def metrics(double=True, loss=td.huber_loss, discount=0.5, **fields):
+def metrics(double=True, loss=td.huber_loss, discount=0.5, objective=None, **fields):
     # In state 1 the online net prefers action 0 and the target net action 1.
-    online, target = table([[1.0, 2.0, 0.0], [9.0, 3.0, 5.0]]), table([[0.0, 0.0, 0.0], [4.0, 10.0, 6.0]])
-    learner = Learner(online, target, th.optim.SGD(online.parameters(), 0.1), loss, double)
+    online, target = table([[1.0, 2.0, 0.0], [9.0, 3.0, 5.0]]), table([[0.0, 1.0, 3.0], [4.0, 10.0, 6.0]])
+    learner, structure = Learner(), Structure(online, target, objective or td.Objective(), loss)
+    learner.use(structure, th.optim.SGD(online.parameters(), 0.1), Settings(double=double))
+    learner.set_scalars(0.1, None)
     state, next_state = th.eye(2).split(1)
-    batch = Batch(state, th.tensor([1]), th.tensor([2.0]), next_state, th.tensor([discount]), **fields)
-    return dict(zip(METRICS, learner.update(batch)[0].tolist(), strict=False)), online.weight[1, 0].item()
+    learner.update(
+        td.Batch(state, th.tensor([1]), th.tensor([2.0]), next_state, th.tensor([discount]), **fields)
+    )
+    return learner.read_metrics(), online.weight[1, 0].item()
 
 
 def test_double_target():
@@ -48,6 +56,48 @@ def test_masks_hold_in_both_targets(double):
     only_last = th.tensor([[False, False, True]])
     assert metrics(double, next_masks=only_last)[0]["td_error"] == 3  # 2 + 0.5 * 6 against 2
     assert metrics(double, discount=0.0, next_masks=only_last)[0]["td_error"] == 0
+
+
+def test_the_manuals_cql():
+    # Q is (1, 2, 0) and the action was 1. The Huber loss is 1.5, as above, and pushes Q up with slope 1.
+    cql, total = documented("extending.md", "CQL")(alpha=0.5), exp(1) + exp(2) + exp(0)
+    found, new_q = metrics(objective=cql)
+    assert (found["cql_penalty"], found["loss"]) == pytest.approx(
+        (log(total) - 2, 1.5 + 0.5 * (log(total) - 2))
+    )
+    assert new_q == pytest.approx(2 + 0.1 * (1 - 0.5 * (exp(2) / total - 1)))
+    found, _ = metrics(objective=cql, masks=th.tensor([[False, True, True]]))
+    assert found["cql_penalty"] == pytest.approx(log(exp(2) + 1) - 2)
+
+
+@pytest.mark.parametrize(
+    ("tau", "fields", "bonus", "soft_value"),
+    [
+        # The target net gives (0, 1, 3) here and (4, 10, 6) next. The action was 1.
+        (1.0, {}, -1, log(exp(4) + exp(10) + exp(6))),
+        (
+            2.0,
+            {"masks": th.tensor([[True, True, False]])},
+            1 - 2 * log(1 + exp(0.5)),
+            2 * log(exp(2) + exp(5) + exp(3)),
+        ),
+        (1.0, {"next_masks": th.tensor([[True, False, True]])}, -1, log(exp(4) + exp(6))),
+    ],
+)
+def test_the_manuals_munchausen(tau, fields, bonus, soft_value):
+    bonus = max(bonus, -1)
+    found, _ = metrics(objective=documented("extending.md", "Munchausen")(alpha=0.9, tau=tau), **fields)
+    assert found["td_error"] == pytest.approx(abs(2 + 0.9 * bonus + 0.5 * soft_value - 2))
+    assert "double_reduction" not in found  # the online net made no pass over the next state
+
+
+@pytest.mark.parametrize("method", ["target", "loss"])
+def test_an_objective_of_the_wrong_shape_is_refused(method):
+    def wrong(self, *arguments):
+        return getattr(td.Objective, method)(self, *arguments).mean()
+
+    with pytest.raises(ValueError, match=rf"{method}\(\) must return shape"):
+        metrics(objective=type("Wrong", (td.Objective,), {method: wrong})())
 
 
 def test_quantile_loss_equals_sb3_contribs():

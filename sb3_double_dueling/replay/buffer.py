@@ -46,7 +46,7 @@ def _stored(name: str) -> property:
 def _read_masks(column: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The masks in ``slots``, and which of them are unknown. Those allow every action."""
     masks = column.reshape(-1, column.shape[2]).take(slots, axis=0)
-    unknown = ~masks.any(axis=1)
+    unknown = np.logical_not(masks.any(axis=1))
     masks[unknown] = True
     return masks, unknown
 

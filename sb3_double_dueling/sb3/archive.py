@@ -113,7 +113,10 @@ class Archive:
         statistics = self._read(_STATISTICS)
         if statistics and self._is_foreign and b"CodeType" in statistics:
             statistics = None
-        return Preprocessing(**self._header.get("preprocessing", {}), statistics=statistics)
+        # Version 1 has a frame stack only among the settings that the train command added.
+        settings = json.loads(self._read("config.json") or "{}") if self.version == 1 else {}
+        older = {"n_stack": int(settings.get("hyperparams", {}).get("frame_stack") or 1)}
+        return Preprocessing(**self._header.get("preprocessing", older), statistics=statistics)
 
     def attachments(self) -> dict[str, bytes]:
         """The entries that other code added."""

@@ -6,10 +6,9 @@ import pickle
 import warnings
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-import cloudpickle
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -78,7 +77,7 @@ def _collectors(field: str) -> Any:
 
 
 class _Watched:
-    """An attribute that marks the settings dirty when it is set. With no ``__get__``, reading costs nothing."""
+    """An attribute that marks the settings dirty when it is set. Without ``__get__``, reading is free."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -105,7 +104,10 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     action_masking: bool
     exploration_rate: float
     target_update_interval: int
+    exploration_schedule: Any
     _n_calls: int
+    _is_dirty: bool
+    _sized_buffer: ReplayBuffer | None
     #: Whether it was trained under that wrapper, and whether that scaled the last update's rewards.
     trained_with_vec_normalize, learns_scaled_rewards = False, None
     #: Whether ``learn`` first seeds the generators, which ``load`` leaves alone.
@@ -159,7 +161,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         """Check and take up the attributes that were set since the last call, or else ``again`` all."""
         if not (self._is_dirty or again):
             return self._settings
-        if self.exploration_schedule is None or type(self.exploration_schedule) is DefaultExploration:  # type: ignore[has-type]
+        if self.exploration_schedule is None or type(self.exploration_schedule) is DefaultExploration:
             self.exploration_schedule = self._read_settings().default_exploration()
         before, settings = self._settings, self._read_settings()
         checks.check_settings(settings, self.objective, self.n_envs)
@@ -216,16 +218,12 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def preprocessing(self) -> Preprocessing:
         """What must be done to an env's observations and rewards to give those that the model learnt from."""
         found = self.known_preprocessing()
-        if (normalizer := found.normalizer()) is None and self.trained_with_vec_normalize:
+        if found.statistics is None and self.trained_with_vec_normalize:
             raise ValueError(
                 "This model was trained with VecNormalize, and its file has no statistics. Load it with an "
                 "env that has them: VecNormalize.load(file, env), or load_checkpoint for a checkpoint."
             )
-        if normalizer is None or self.learns_scaled_rewards in (None, normalizer.norm_reward):
-            return found
-        # It is usual to switch norm_reward off for evaluation, but Q stays in the units that it learnt.
-        vars(normalizer).update(norm_reward=self.learns_scaled_rewards, class_attributes={}, returns=None)
-        return replace(found, statistics=cloudpickle.dumps(normalizer))
+        return found.scaling_rewards(self.learns_scaled_rewards)
 
     def agent(self) -> Agent:
         """A frozen copy of the greedy policy, which takes raw observations and can be exported."""
@@ -269,7 +267,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
                 return self.policy.predict(observation, deterministic=deterministic)[0].reshape(n_states)
             legal = None if masks is None else th.as_tensor(masks, device=self.device)
             return (
-                greedy(net, self.noisy and not deterministic, tensors, legal).numpy(force=True) + space.start
+                greedy(th.no_grad, net, self.noisy and not deterministic, tensors, legal).numpy(force=True) + space.start
             )
 
         actions = (
@@ -370,7 +368,11 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     ) -> Model:
         self.apply_settings(again=True)
         self._check_can_train()
-        arguments = {"total_timesteps": steps, "callback": callback, "reset_num_timesteps": reset}
+        arguments: dict[str, Any] = {
+            "total_timesteps": steps,
+            "callback": callback,
+            "reset_num_timesteps": reset,
+        }
         arguments |= {"tb_log_name": self._tb_log_name, "progress_bar": progress_bar}
         self._loop = loop = Loop(self)
         if not self._is_offline:
@@ -437,16 +439,15 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         collector, space = self.collector, self.action_space
-        obs, masks = collector.rollout.obs, collector.read_masks() if self.action_masking else None
+        obs: Any = collector.rollout.obs
+        masks = collector.read_masks() if self.action_masking else None
         epsilon = None if self.num_timesteps < learning_starts else self.exploration_rate
         if epsilon is None or self._loop.acts_directly:
-            actions = collector.explore(
-                space, epsilon, lambda: self.learner.act(obs, masks, space.start), n_envs, masks
-            )
+            choose = partial(self.learner.act, obs, masks, space.start)
+            actions = collector.explore(space, epsilon, choose, n_envs, masks)
         else:
-            actions, _ = self.predict(
-                obs, deterministic=False, **{} if masks is None else {"action_masks": masks}
-            )  # type: ignore[arg-type]
+            extra: dict[str, Any] = {} if masks is None else {"action_masks": masks}
+            actions, _ = self.predict(obs, deterministic=False, **extra)
         return actions, actions
 
     def _store_transition(
@@ -502,7 +503,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             self.prepare_learner()
         learner.set_scalars(rate, settings.max_grad_norm)
         buffer: Any = building.direct_buffer(self.replay_buffer, settings)
-        if not self._n_updates and (scaler := getattr(self._nets()[0], "scaler", None)) and scaler.is_empty():
+        if not self._n_updates and buffer.size() and (scaler := getattr(self._nets()[0], "scaler", None)) and scaler.is_empty():
             fit_statistics(scaler, buffer, settings.gamma, normalizer)
 
         if settings.prioritized_replay:

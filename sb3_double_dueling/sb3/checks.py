@@ -5,7 +5,6 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecNormalize
@@ -91,8 +90,8 @@ def check_images(normalizer: VecNormalize | None, options: dict[str, Any]) -> No
         or not options.get("normalize_images", True)
     ):
         return
-    for key, part in by_key(normalizer.venv.observation_space).items():
-        if key and is_image_space(part) and not is_image_space(normalizer.observation_space[key]):  # type: ignore[index]
+    for key, part in by_key(normalizer.observation_space).items():
+        if key in (normalizer.norm_obs_keys or []) and len(part.shape) == 3 and part.high.max() == normalizer.clip_obs:
             raise ValueError(
                 f"VecNormalize turns the image {key!r} into floats. Leave it out of norm_obs_keys."
             )

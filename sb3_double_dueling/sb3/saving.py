@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecTransposeImage
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_double_dueling import td
 from sb3_double_dueling.common.files import PathOrFile, open_to_load
 from sb3_double_dueling.common.rng import get_rng_state, set_rng_state
 from sb3_double_dueling.common.suggestions import check_names
@@ -46,7 +47,7 @@ def write(model: Model, file: IO[bytes], pickles: dict[str, Any], *selection: It
         return
     stand_in, objective = copy(model), deepcopy(model.objective)  # SB3 saves an object's __dict__
     vars(stand_in).update(_last_obs=model._last_obs, _last_original_obs=model._last_original_obs)
-    vars(stand_in)["objective"] = objective.cpu() if hasattr(objective, "cpu") else objective
+    vars(stand_in)["objective"] = objective.cpu() if isinstance(objective, td.Objective) else objective
     BaseAlgorithm.save(stand_in, file, *selection)  # type: ignore[arg-type]
     add_entries(file, model.known_preprocessing(), model.attachments, pickles)
 
@@ -107,7 +108,8 @@ def read(
 
 def _older_options(archive: Archive, replacements: dict[str, Any], space: Any) -> dict[str, Any]:
     """The ``policy_kwargs`` that build the network that the defaults of version 1 built."""
-    cls, options = archive.attribute("policy_class", replacements), {}
+    cls = archive.attribute("policy_class", replacements)
+    options: dict[str, Any] = {}
     if issubclass(cls, ValuePolicy) and archive.data.get("dueling"):
         options["match_parameters"] = True
     saved = archive.attribute("policy_kwargs", replacements)

@@ -53,7 +53,7 @@ class Adam(NamedTuple):
 
 
 class HeldAdam:
-    """A torch Adam that :func:`is_plain_adam`, whose state becomes views of ``moments`` so that they agree."""
+    """A torch Adam that :func:`is_plain_adam`, whose state becomes views of ``moments``."""
 
     def __init__(self, optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> None:
         self._group, states = optimizer.param_groups[0], [optimizer.state[weight] for weight in weights]

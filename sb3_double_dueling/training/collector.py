@@ -92,6 +92,7 @@ class Collector:
     """
 
     env: VecEnv
+    _masks: MaskReader | None
 
     def __init__(self, rng: np.random.RandomState | None = None) -> None:
         self.rollout, self._rng = Rollout(), rng
@@ -117,7 +118,7 @@ class Collector:
                 )
 
     def _first_reset_info(self) -> object:
-        return vars(self._base).get("reset_infos", (None,))[0]
+        return (vars(self._base).get("reset_infos") or [None])[0]
 
     def must_reset(self) -> bool:
         """Whether ``obs`` is stale, as it is after an ``EvalCallback`` has played on the training env."""

@@ -18,7 +18,7 @@ from sb3_double_dueling.common.trees import Arrays, Tensors, for_each, leaves
 from sb3_double_dueling.heads import noise
 from sb3_double_dueling.training.adam import HeldAdam, is_plain_adam, pieces
 from sb3_double_dueling.training.settings import Settings
-from sb3_double_dueling.training.update import Inputs, Scalars, Structure, gradients, update
+from sb3_double_dueling.training.update import Inputs, Scalars, Structure, Weights, gradients, update
 
 # In units of the time that capturing saves on one update. Compiling takes about 30 s and saves a small
 # net about 1.1 ms an update and a sixth of that a step. Recording a CUDA graph takes up to half a
@@ -39,6 +39,7 @@ class Learner:
         self._backend = Backend("eager", "nothing has been trained yet")
         self._accelerator, self._captures = Accelerator(), False
         self._source: tuple[Any, ...] = ()
+        self._filled: tuple[Any, ...] = ()
         self._work_done = 0.0
         self._unread: list[th.Tensor] = []
         self._unused: list[str] = []
@@ -68,7 +69,7 @@ class Learner:
         self._settings = settings
 
     def set_scalars(self, rate: float, clip: float | None) -> None:
-        """The learning rate, as the optimizer has it, and the gradient's largest norm, for the next updates."""
+        """The optimizer's learning rate and the gradient's largest norm, for the next updates."""
         if self._filled != (values := (float(rate), clip)):
             self._filled = values
             self._scalars.rate.fill_(values[0])
@@ -80,15 +81,17 @@ class Learner:
         self._snapshot = snapshot = Snapshot([online, structure.target, structure.objective.to(self._device)])
         self._structure = structure._replace(own_weights=True, has_modes=snapshot.has_modes())
         online.zero_grad()  # or the optimizer would go on applying a frozen weight's last gradient
-        self._weights = {name: weight for name, weight in online.named_parameters() if weight.requires_grad}
-        weights: list[th.Tensor] = list(self._weights.values())
+        self._weights: Weights = {
+            name: weight for name, weight in online.named_parameters() if weight.requires_grad
+        }
+        weights = list(self._weights.values())
         self._gradient = th.cat([th.zeros_like(weight).flatten() for weight in weights] or [th.zeros(0)])
         self._gradients, self._statistics = pieces(self._gradient, weights), running_statistics(online)
         returns = getattr(getattr(online, "scaler", None), "returns", None)
         # Tensors, so that a captured update sees their later values.
         rate, clip = (th.zeros((), device=self._device) for _ in range(2))
         self._scalars = Scalars(rate, clip, settings.double, returns and returns.scale)
-        self._filled: tuple[Any, ...] = ()
+        self._filled = ()
         self._actors: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
         self._backend = self._choose(settings.compile)
         self._captures = self._backend.name != "eager"
@@ -119,8 +122,8 @@ class Learner:
         """Take one gradient step, unless the gradient is not finite. Return each sample's TD error."""
         adam, call = self._adam, None
         if self._captures:
-            name = (*self._structure[3:], self._scalars.double, adam and adam.adam)
-            call = self._accelerator.bind(name, partial(self._step, adam), batch, self._state)
+            kind = (*self._structure[3:], self._scalars.double, adam and adam.adam)
+            call = self._accelerator.bind(kind, partial(self._step, adam), batch, self._state)
         metrics, errors = call() if call else self._step(None, *self._on_device(batch))
         self._unread.append(metrics if metrics.is_cpu else metrics.clone())
         self._work_done += 1
@@ -173,7 +176,9 @@ class Learner:
         polyak_update(online.parameters(), target.parameters(), tau)
         polyak_update(running_statistics(online), running_statistics(target), 1.0)
 
-    def act(self, observations: Arrays, masks: np.ndarray | None, first_action: int = 0) -> np.ndarray:
+    def act(
+        self, observations: Arrays, masks: np.ndarray | None, first_action: int | np.integer = 0
+    ) -> np.ndarray:
         """The best legal action for each of a training env's observations, with any noise."""
         online = self._structure.online
         if online.training or (self._captures and self._snapshot.moved()):
@@ -189,13 +194,13 @@ class Learner:
         """Act through arrays that are refilled, which is quicker than making tensors at each step."""
         staged, staged_masks = arrays = [for_each(np.ndarray.copy, part) for part in (observations, masks)]
         tensors = [for_each(th.from_numpy, part) for part in arrays]
-        choose, call = partial(greedy, self._structure.online, self._settings.noisy), None
+        # Inference mode is quicker, but a custom layer might keep a tensor, which could not be trained with.
+        mode = th.no_grad if self._captures or self._structure.has_modes else th.inference_mode
+        choose, call = partial(greedy, mode, self._structure.online, self._settings.noisy), None
         if self._captures:
             state = Snapshot([self._structure.online]).tensors
             call = self._accelerator.bind("act", lambda *parts: [choose(*parts)], tensors, state, True)
-        # It is quicker, but a custom layer might keep one of its tensors, which could not be trained with.
-        mode = th.no_grad if self._structure.has_modes else th.inference_mode
-        run = call or (lambda: [choose(*self._on_device(tensors), mode)])
+        run = call or (lambda: [choose(*self._on_device(tensors))])
 
         def act(observations: Any, masks: np.ndarray | None) -> np.ndarray:
             if isinstance(staged, dict):
@@ -210,12 +215,10 @@ class Learner:
         return act
 
 
-def greedy(
-    net: nn.Module, noisy: bool, observations: Tensors, masks: th.Tensor | None, mode: Callable = th.no_grad
-) -> th.Tensor:
-    """The best legal column of Q for each observation."""
+def greedy(mode: Callable, net: nn.Module, noisy: bool, obs: Tensors, masks: th.Tensor | None) -> th.Tensor:
+    """The best legal column of Q for each observation. ``mode`` gives a context without gradients."""
     with mode(), noise() if noisy else nullcontext():
-        return td.greedy_actions(net(observations), masks)
+        return td.greedy_actions(net(obs), masks)
 
 
 def running_statistics(net: nn.Module) -> list[th.Tensor]:

@@ -1,6 +1,5 @@
 """A record of SB3's Vec wrappers between an env and a model, so that the model need not lose them."""
 
-import json
 import pickle
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -56,11 +55,7 @@ class Preprocessing:
     @classmethod
     def of_model(cls, model: Any) -> "Preprocessing":
         """What a model or an agent was trained under, as far as its env or its file tells."""
-        found = getattr(model, "preprocessing", None) or cls.of(model.env)
-        # The first release's `train` recorded its frame stack only among the run's settings.
-        if (config := getattr(model, "attachments", {}).get("config.json")) and model.env is None:
-            return found | cls(n_stack=int(json.loads(config)["hyperparams"].get("frame_stack") or 1))
-        return found
+        return getattr(model, "preprocessing", None) or cls.of(model.env)
 
     def __or__(self, other: "Preprocessing") -> "Preprocessing":
         """These steps, and those of ``other`` that are not among them."""

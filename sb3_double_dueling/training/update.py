@@ -96,7 +96,9 @@ def gradients(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[t
     unused = [name for name, part in parts.items() if part is None]
     parts |= {name: th.zeros_like(weights[name]) for name in unused}
     gradient = th.cat([part.flatten() for part in parts.values()])
-    norm = report.metrics["grad_norm"] = th.linalg.vector_norm(gradient)
+    # Not every form of the Huber loss's gradient passes a NaN on.
+    norm = th.where(report.metrics["loss"].isfinite(), th.linalg.vector_norm(gradient), th.nan)
+    report.metrics["grad_norm"] = norm
     return gradient.mul_((inputs.scalars.clip / (norm + 1e-6)).clamp(max=1.0)), unused, report
 
 

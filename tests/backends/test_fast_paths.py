@@ -4,8 +4,8 @@ import gc
 import io
 import subprocess
 import sys
-from copy import deepcopy
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -293,7 +293,7 @@ def test_statistics_are_inputs_of_a_capture(device, traces):
     assert len(traces) == 2 * (device == "cpu")
 
 
-def test_a_skipped_update_changes_nothing_in_a_capture(traces):
+def test_a_skipped_update_changes_nothing_in_compiled_code():
     model = make(compile=True, **RANDOM_PLAY).learn(40)
     before = deepcopy(model.get_parameters())
     model.replay_buffer.rewards[:] = np.nan
@@ -341,7 +341,7 @@ def test_a_damaged_cache_entry_is_rebuilt(damage, tmp_path, monkeypatch):
 
 def test_eager_training_needs_no_private_part_of_torch():
     script = "import sys, tests.helpers as h; h.make(compile=False).learn(40)"
-    script += "; assert not {'cpu', 'cuda'} & {name.partition('backends.')[2] for name in sys.modules if 'sb3' in name}"
+    script += "; assert not {f'sb3_double_dueling.backends.{x}' for x in ('cpu', 'cuda')} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

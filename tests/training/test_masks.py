@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN
 from tests.helpers import Counter, Masked, make, masked_env
+from tests.test_checkpoints import Checkpoints, assert_resumes_exactly
 
 FORK = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
 
@@ -74,3 +75,57 @@ def test_missing_masks_are_clear_errors():
 def test_a_terminal_state_needs_no_legal_action():
     env = ActionMasker(Counter(), lambda env: [env.time < 7] * 3)
     assert np.isfinite(make(env, action_masking=True).learn(60).q_values(np.ones(2))).all()
+
+
+class InInfo(gym.Env):
+    """Has no method, and gives its mask as Gymnasium's envs do."""
+
+    def __init__(self):
+        self.game = masked_env()
+        self.observation_space, self.action_space = self.game.observation_space, self.game.action_space
+
+    def reset(self, *, seed=None, options=None):
+        obs, _ = self.game.reset(seed=seed)
+        return obs, {"action_mask": obs.astype(np.int8)}
+
+    def step(self, action):
+        *outcome, _ = self.game.step(action)
+        return *outcome, {"action_mask": outcome[0].astype(np.int8)}
+
+
+@pytest.mark.parametrize("workers", [{}, FORK])
+def test_masks_in_infos_are_played_stored_and_resumed(workers):
+    def env():
+        return make_vec_env(InInfo, 2, **workers)
+
+    model = assert_resumes_exactly(env, Checkpoints([30, 32], ("step", "rollout_end")), action_masking=True)
+    batch = next(model.replay_buffer.uniform_batches(1, 2000))
+    live = batch.discounts > 0
+    assert model.replay_buffer.timeouts.any() and (batch.weights == 1).all()
+    assert (batch.next_masks[live] == batch.next_observations[live].bool()).all()
+    assert (batch.masks == batch.observations.bool()).all()
+
+
+def test_masks_in_infos_can_be_switched_on_in_mid_episode():
+    model = make("Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3").learn(20)
+    model.action_masking = True
+    rewards = model.learn(100, reset_num_timesteps=False).replay_buffer.rewards
+    assert (rewards[:20].min(), rewards[20:].min()) == (-10, -1)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_masked_model_refuses_to_act_without_masks(deterministic):
+    model = make(masked_env(), action_masking=True)
+    with pytest.raises(ValueError, match="trained with action masks"):
+        model.predict(np.ones(4), deterministic=deterministic)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [[0, -np.inf, 0], [0, -1e9, 0], [0.5, 0.5, 0], [0, 1, 2], [np.nan, 1, 1], ["a", "", ""], [None, 1, 1]],
+)
+def test_a_mask_of_other_values_is_refused(mask):
+    with pytest.raises(ValueError, match="Give True or 1"):
+        make(ActionMasker(Counter(), lambda _: mask), action_masking=True).learn(8)
+    with pytest.raises(ValueError, match="Give True or 1"):
+        make(Counter()).predict(np.ones(2), action_masks=mask)
