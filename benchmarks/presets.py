@@ -15,7 +15,6 @@ import pandas as pd
 import torch as th
 from stable_baselines3 import DQN
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.hyperparams import model_arguments
@@ -47,9 +46,6 @@ def train_and_score(config: Config, seed: int, stock: bool = False) -> tuple[flo
     model.learn(config.n_timesteps)
     seconds = time.process_time() - start
     eval_env = config.make_env(10_000 + 100 * seed, n_envs=10)
-    if isinstance(eval_env, VecNormalize):
-        sync_envs_normalization(env, eval_env)
-        eval_env.training = False
     return float(evaluate_policy(model, eval_env, EPISODES)[0]), seconds
 
 

@@ -49,6 +49,5 @@ def test_double_lowers_the_bias_where_rewards_are_noisy():
         return np.mean(seen[100:]) - exact
 
     plain, double = np.array([[bias(double, seed) for seed in range(8)] for double in (False, True)])
-    print(plain, double)
     assert plain.mean() > 0.5
     assert stats.ttest_rel(double, plain, alternative="less").pvalue < 0.05

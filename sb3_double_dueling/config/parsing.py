@@ -14,6 +14,7 @@ from sb3_double_dueling.common.suggestions import did_you_mean
 from sb3_double_dueling.config.names import import_object
 from sb3_double_dueling.training.settings import RULES
 
+MAX_FILE_BYTES, MAX_VALUES = 1_000_000, 100_000
 _CALLABLE_NAMES = ("dict", "ConstantSchedule", "LinearSchedule", "ExponentialSchedule")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}([.,' ]\d{3})+"
@@ -56,14 +57,22 @@ _Loader.add_constructor(f"{_TAG}unclear", lambda loader, node: _Unclear(node.val
 
 def _load(document: str | bytes, where: str) -> Any:
     try:
-        return yaml.load(document, _Loader)
+        content = yaml.load(document, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         problem = re.sub(r'in "<\w+ string>",', "at", " ".join(str(error).split()))
         raise ValueError(f"{where} is not valid YAML: {problem}") from error
+    values = [content]  # aliases let a few lines stand for billions of values
+    for value in values:
+        values.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
+        if len(values) > MAX_VALUES:
+            raise ValueError(f"{where} holds more than {MAX_VALUES:,} values.")
+    return content
 
 
 def read_file(path: Path) -> dict:
     """The mapping in a YAML file."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a hyperparameter file.")
     content = _load(path.read_bytes(), str(path))
     if not isinstance(content, dict) or not content:
         raise ValueError(f"{path} should hold `key: value` lines, either alone or under an env id.")

@@ -93,7 +93,14 @@ class Results:
         tables = dict(runs=self.runs, evaluations=self.evaluations, metrics=self.metrics, effects=effects)
         for name, table in tables.items():
             if len(table):
-                write_text(self.path / f"{name}.csv", table.to_csv(index=False))
+                texts = {key: table[key].map(_as_text) for key in ("setting", "metric") if key in table}
+                write_text(self.path / f"{name}.csv", table.assign(**texts).to_csv(index=False))
+
+
+def _as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    is_number = np.isfinite(pd.to_numeric(cell, errors="coerce"))
+    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) and not is_number else cell
 
 
 def _keys(record: dict[str, Any]) -> dict[str, Any]:

@@ -267,7 +267,8 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
                 return self.policy.predict(observation, deterministic=deterministic)[0].reshape(n_states)
             legal = None if masks is None else th.as_tensor(masks, device=self.device)
             return (
-                greedy(th.no_grad, net, self.noisy and not deterministic, tensors, legal).numpy(force=True) + space.start
+                greedy(th.no_grad, net, self.noisy and not deterministic, tensors, legal).numpy(force=True)
+                + space.start
             )
 
         actions = (
@@ -503,7 +504,12 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             self.prepare_learner()
         learner.set_scalars(rate, settings.max_grad_norm)
         buffer: Any = building.direct_buffer(self.replay_buffer, settings)
-        if not self._n_updates and buffer.size() and (scaler := getattr(self._nets()[0], "scaler", None)) and scaler.is_empty():
+        if (
+            not self._n_updates
+            and buffer.size()
+            and (scaler := getattr(self._nets()[0], "scaler", None))
+            and scaler.is_empty()
+        ):
             fit_statistics(scaler, buffer, settings.gamma, normalizer)
 
         if settings.prioritized_replay:
@@ -530,7 +536,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         if not math.isfinite(metrics.get("grad_norm", 0)):
             raise NonFiniteError(
                 f"The gradient was not finite near step {self.num_timesteps}, so it was not applied. Look "
-                "for NaN or huge values in the replay buffer and in custom layers, or lower the learning rate."
+                "for NaN or huge values in the buffer and in custom layers, or lower the learning rate."
             )
 
     def dump_logs(self) -> None:

@@ -91,7 +91,11 @@ def check_images(normalizer: VecNormalize | None, options: dict[str, Any]) -> No
     ):
         return
     for key, part in by_key(normalizer.observation_space).items():
-        if key in (normalizer.norm_obs_keys or []) and len(part.shape) == 3 and part.high.max() == normalizer.clip_obs:
+        if (
+            key in (normalizer.norm_obs_keys or [])
+            and len(part.shape) == 3
+            and part.high.max() == normalizer.clip_obs
+        ):
             raise ValueError(
                 f"VecNormalize turns the image {key!r} into floats. Leave it out of norm_obs_keys."
             )

@@ -146,6 +146,8 @@ def test_minatar_needs_no_registering():
         ("seed: 3", "not a hyperparameter"),
         ("", "should hold"),
         ("gamma: &loop [*loop]", "recursive"),
+        pytest.param(f"a: &a {[0] * 400}\nb: [{'*a, ' * 400}]", "more than 100,000 values", id="aliases"),
+        pytest.param("#" * 1_000_001, "too large", id="huge"),
     ],
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, text, message):

@@ -78,7 +78,7 @@ def test_users_text_stays_text(tmp_path):
     page = write_report(results).read_text()
     assert "<script>" not in page and "<i>" not in page and "&lt;script&gt;" in page
     with open(results.path / "runs.csv", newline="") as file:
-        assert [row["setting"] for row in csv.DictReader(file)] == list(settings)
+        assert [row["setting"] for row in csv.DictReader(file)] == ["'=1+2", *settings[1:]]
     assert len(list((results.path / "runs").iterdir())) == 4
 
 

@@ -146,7 +146,7 @@ def test_a_network_of_another_pythons_bytecode_says_what_to_pass():
     options = {"features_extractor_class": Mine}
     model = make(policy_kwargs=options)
     file = from_another_python(saved(model))
-    with pytest.raises(ValueError, match="custom_objects=..policy_kwargs"):
+    with pytest.raises(ValueError, match=r"custom_objects=..policy_kwargs"):
         load_model(file)
     assert_same_weights(DoubleDuelingDQN.load(file, custom_objects={"policy_kwargs": options}), model)
 

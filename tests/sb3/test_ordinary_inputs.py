@@ -28,7 +28,7 @@ def logged(model, steps, folder):
 class Team(pettingzoo.ParallelEnv):
     """Two players, each in a Counter of its own."""
 
-    metadata, render_mode, possible_agents = {"name": "team"}, None, ("left", "right")
+    metadata, render_mode, possible_agents = {"name": "team"}, None, ["left", "right"]
 
     def __init__(self):
         self.games = {name: Counter() for name in self.possible_agents}
