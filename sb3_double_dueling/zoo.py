@@ -6,12 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import rl_zoo3
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from stable_baselines3.common import callbacks, evaluation
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_double_dueling.common.suggestions import did_you_mean
@@ -48,6 +50,14 @@ class PresetManager(ExperimentManager):
             entry["normalize"] = statistics.exists()
         print(f"Hyperparameters from {PRESETS.get(self.source, self.source)}: {entry}")
         return entry, OrderedDict(sorted(entry.items()))
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        with mock.patch.object(callbacks, "evaluate_policy", _evaluate_policy):
+            super().learn(model)
+
+    def hyperparameters_optimization(self) -> None:
+        with mock.patch.object(callbacks, "evaluate_policy", _evaluate_policy):
+            super().hyperparameters_optimization()
 
     def _entry(self, spec: gym.envs.registration.EnvSpec) -> dict[str, Any]:
         if self.source not in PRESETS and not self.source.endswith((".yml", ".yaml")):
@@ -89,6 +99,7 @@ class _MaskedPlay(VecEnvWrapper):
 
 
 def _evaluate_policy(model: Any, env: VecEnv, *args: Any, **kwargs: Any) -> Any:
+    """SB3's, with masks for a model that needs them. Its ``EvalCallback`` has no hook for this."""
     play = _MaskedPlay(env)
     return evaluation.evaluate_policy(play.player(model), play if play.masks else env, *args, **kwargs)
 
@@ -113,9 +124,8 @@ def register() -> None:
         rl_zoo3.ALGOS[name] = import_object(path)
         for table in (HYPERPARAMS_SAMPLER, HYPERPARAMS_CONVERTER):
             table[name] = table[name.removeprefix("dd")]  # type: ignore[assignment]
-    # rl_zoo3 has no hooks for other folders of presets, or for masks in evaluation, tuning and `enjoy`.
+    # rl_zoo3 has no hooks for other folders of presets, or for masks in `enjoy`.
     vars(import_module("rl_zoo3.train"))["ExperimentManager"] = PresetManager
     vars(import_module("rl_zoo3.enjoy"))["create_test_env"] = _create_test_env
-    callbacks.evaluate_policy = _evaluate_policy  # type: ignore[assignment]
     if find_spec("minatar"):
         register_third_party("MinAtar/Breakout-v1")

@@ -9,6 +9,7 @@ import pytest
 import rl_zoo3
 import yaml
 from rl_zoo3.train import train
+from stable_baselines3.common import callbacks, evaluation
 
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, zoo
 from sb3_double_dueling.cli import main
@@ -90,6 +91,7 @@ def test_register_serves_a_users_launcher_and_leaves_stock_algorithms_alone(
     monkeypatch.setattr(sys, "argv", ["train.py", "--algo", algo, "--env", "DrugDosing-v0", *QUICK])
     train()
     assert f"{algo}.yml" in capsys.readouterr().out
+    assert callbacks.evaluate_policy is evaluation.evaluate_policy
     assert rl_zoo3.ALGOS[algo].load(next(tmp_path.glob(f"logs/{algo}/*/*.zip"))).num_timesteps == 64
 
 

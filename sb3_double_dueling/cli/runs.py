@@ -7,7 +7,6 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from pathlib import Path
 from types import FrameType
@@ -20,7 +19,7 @@ from sb3_double_dueling.cli.arguments import folder_name
 from sb3_double_dueling.common.files import atomic_write, check_format_version
 from sb3_double_dueling.config import Config
 from sb3_double_dueling.gap.callback import PredictionGapCallback
-from sb3_double_dueling.gap.measure import open_stage
+from sb3_double_dueling.gap.measure import first_stage, open_stage
 from sb3_double_dueling.gap.result import N_STREAMS
 from sb3_double_dueling.gap.stage import Stage
 from sb3_double_dueling.sb3.base import DoubleDuelingBase
@@ -138,18 +137,15 @@ class SaveOrStop(BaseCallback):
 
 
 class RunGap(PredictionGapCallback):
-    """Measures on copies of the env, or else on new envs, or else on the env itself once training is over."""
+    """Measures beside the training env where that can be done, or else on it once training is over."""
 
     def __init__(self, run: RunFolder, eval_freq: int) -> None:
         super().__init__(None, eval_freq)
         self.run = run
 
     def _open_stage(self) -> Stage | None:
-        with suppress(ValueError):
-            return super()._open_stage()
         try:
-            factory = partial(self.run.config.make_env, self.run.seed, N_STREAMS)
-            return open_stage(self.model, factory, self._settings, rehearse=True)
+            return first_stage(self.model, self.run.config.gap_envs(self.run.seed, N_STREAMS), self._settings)
         except Exception:  # some simulators allow one instance
             print("This env cannot be played beside itself, so the gap is measured only after training.")
             return None

@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import joblib  # noqa: F401  (it adds the start method "loky")
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 from sb3_double_dueling.common.rules import count
 from sb3_double_dueling.common.suggestions import check_names
@@ -84,19 +85,22 @@ class Config:
     def from_dict(cls, data: Mapping[str, Any]) -> "Config":
         return cls(data["env"], data["algo"], dict(data["hyperparams"]), tuple(data["imports"]))
 
-    def make_env(self, seed: int | None, n_envs: int | None = None, render_mode: str | None = None) -> VecEnv:
+    def make_env(
+        self, seed: int | None, n_envs: int | None = None, render_mode: str | None = None, **options: Any
+    ) -> VecEnv:
         """The env, wrapped in this order: monitor, wrappers, vector wrappers, frame stack, VecNormalize.
 
         :param seed: Env ``i`` is seeded with ``seed + i``.
         :param n_envs: How many copies. By default the entry's ``n_envs``, or one.
         :param render_mode: Passed to the env if given.
+        :param options: Arguments of SB3's ``make_vec_env``.
         """
         for module in self.imports:
             import_env_module(module)
         kwargs = self._kwargs("env_kwargs") | ({"render_mode": render_mode} if render_mode else {})
         make, n_envs = partial(self._make_one, kwargs), int(n_envs or self.hyperparams.get("n_envs") or 1)
         wrap, monitor = partial(self._wrap, "env_wrapper"), self._kwargs("monitor_kwargs")
-        env = make_vec_env(make, n_envs, seed, wrapper_class=wrap, monitor_kwargs=monitor)
+        env = make_vec_env(make, n_envs, seed, wrapper_class=wrap, monitor_kwargs=monitor, **options)
         env = self._wrap("vec_env_wrapper", env)
         if frames := self.hyperparams.get("frame_stack"):
             env = _construct(VecFrameStack, env, int(frames))
@@ -105,6 +109,12 @@ class Config:
             kwargs = {"gamma": self.hyperparams.get("gamma", 0.99)} | self._kwargs("normalize")
             env = VecNormalize(env, **kwargs)
         return env
+
+    def gap_envs(self, seed: int, n_streams: int) -> list[Callable[[], VecEnv] | None]:
+        """Where to measure a run, best first: copies of its env, new envs, and new envs in own processes."""
+        # Joblib's way to start a process does not run the user's script again.
+        workers: dict = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "loky"}}
+        return [None, partial(self.make_env, seed, n_streams), partial(self.make_env, seed, 2, **workers)]
 
     def make_model(self, env: VecEnv, seed: int | None, **extra: Any) -> Any:
         """A new model. Without a ``policy`` entry, the observation space decides which policy it has.

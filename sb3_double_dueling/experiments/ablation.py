@@ -128,7 +128,7 @@ def ablate(
             check_unchanged(old[setting], new.get(setting), folder.path, resume)
         folder.save_study(definition, config.origin, finished | {r.name: r.setting for r in runs}, old | new)
         runs = [run for run in runs if run.name not in finished]
-        runs = runs if resume else [replace(run, trial=new[run.setting]["trial"]) for run in runs]
+        runs = runs if resume else [replace(run, fingerprint=new[run.setting]) for run in runs]
         print(f"Reused {len(finished)} finished runs, and {len(runs)} are left to run.", file=sys.stderr)
         with closing(run_on_dask(runs, dask) if dask and runs else run_locally(runs, jobs)) as outcomes:
             for name, outcome in tqdm(outcomes, total=len(runs), unit="run", disable=not progress_bar):

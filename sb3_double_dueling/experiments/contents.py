@@ -53,10 +53,12 @@ class Contents:
             return _UNREADABLE
 
     def _read_object(self, value: Any) -> Any:
+        # Names often have the order of a set, which differs between processes. The trial sees if it matters.
+        is_names = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        if is_names or isinstance(value, set | frozenset):
+            return sorted(map(self.read, value), key=str)
         if isinstance(value, list | partial | MethodType):
             return [*map(self.read, value if isinstance(value, list) else value.__reduce__())]
-        if isinstance(value, set | frozenset):
-            return sorted(map(self.read, value), key=str)
         if isinstance(value, Mapping):  # a space gets its generator when it is first sampled
             return {str(self.read(k)): self.read(v) for k, v in value.items() if k != "_np_random"}
         if isinstance(value, gym.Env | VecEnv):

@@ -12,17 +12,14 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import joblib
-import numpy as np
-import torch as th
 
-from sb3_double_dueling.common.rng import private_rngs
-from sb3_double_dueling.common.trees import leaves
+from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.config import Config
 from sb3_double_dueling.config.hyperparams import constructors, model_arguments
 from sb3_double_dueling.experiments.contents import Contents
-from sb3_double_dueling.training.masks import MaskReader
+from sb3_double_dueling.gap.trials import random_play
 
-SHORT_TRIAL, _STEPS, _SECONDS = 16, 1024, 1.0
+_SHORT_TRIAL, _STEPS, _SECONDS = 16, 1024, 1.0
 
 
 class Fingerprint(TypedDict):
@@ -34,14 +31,12 @@ class Fingerprint(TypedDict):
 
 
 def trial(config: Config, steps: int = _STEPS, contents: Contents | None = None) -> list[str]:
-    """Play seeded random actions for a while, and read the fresh env into ``contents``."""
-    digests, masked = [], config.hyperparams.get("action_masking")
-    rng, running = np.random.default_rng(0), hashlib.sha256()
-    with private_rngs(0, th.device("cpu")), closing(config.make_env(0, n_envs=1)) as env:
-        masks = MaskReader(env)
+    """Read a new env into ``contents``, and play seeded random actions for a while."""
+    digests, running = [], hashlib.sha256()
+    with private_rngs(0, CPU), closing(config.make_env(0, n_envs=1)) as env:
+        play = (b"".join(part.tobytes() for part in step) for step in random_play(env, 0))
         with suppress(Exception):  # the runs report an env's errors
-            running.update(_as_bytes(env.reset()))
-            masks.note_reset()
+            running.update(next(play))
         if contents:
             contents.read(env)
         deadline = time.monotonic() + _SECONDS
@@ -49,12 +44,9 @@ def trial(config: Config, steps: int = _STEPS, contents: Contents | None = None)
             for step in range(steps + 1):
                 if step.bit_count() < 2:
                     digests.append(running.hexdigest()[:12])
-                if step >= SHORT_TRIAL and time.monotonic() > deadline:
+                if step >= _SHORT_TRIAL and time.monotonic() > deadline:
                     break
-                legal = masks.read()[0] if masked else np.ones(masks.n_actions, bool)
-                observations, rewards, dones, infos = env.step(rng.choice(np.flatnonzero(legal), 1))
-                masks.note_step(dones, infos)
-                running.update(_as_bytes(observations, rewards, dones, legal))
+                running.update(next(play))
     return digests
 
 
@@ -78,28 +70,45 @@ def agree(trial: list[str] | None, other: list[str] | None) -> bool:
     return all(one == two for one, two in zip(trial or (), other or (), strict=False))
 
 
+def _changed(old: Fingerprint, new: Fingerprint) -> str:
+    """The first few parts that differ."""
+    before, now = old["parts"], new["parts"]
+    pairs = {name: {before.get(name, ""), now.get(name, "")} for name in before | now}
+    return ", ".join([name for name, pair in pairs.items() if len(pair) > 1 and None not in pair][:4])
+
+
 def check_unchanged(old: Fingerprint, new: Fingerprint | None, folder: Path, resume: bool) -> None:
     """Refuse to add runs to those that were made with ``old``. ``resume`` overrules all but proof."""
-    reason = "it shares no swept value with this one"
-    if new:
-        before, now = old["parts"], new["parts"]
-        pairs = {name: {before.get(name, ""), now.get(name, "")} for name in before | now}
-        changed = ", ".join([name for name, pair in pairs.items() if len(pair) > 1 and None not in pair][:4])
-        reason = f"{changed} changed" if changed else "".join(f"{x} is opaque" for x in new["unreadable"][:1])
-        if not (old["trial"] and new["trial"] and agree(old["trial"], new["trial"])):
-            reason = reason or "the env does not repeat itself with the same seed"
+    if new is None:
+        doubt = "it shares no swept value with this one"
+    elif changed := _changed(old, new):
         # With unchanged contents, another trial may mean no more than another machine's rounding.
-        if changed and not agree(old["trial"], new["trial"]):
-            raise ValueError(f"{folder} holds runs of another env ({reason}). Choose another folder.")
-    if reason and not resume:
+        if not agree(old["trial"], new["trial"]):
+            raise ValueError(f"{folder} holds runs of another env ({changed} changed). Choose a new folder.")
+        doubt = f"{changed} changed"
+    elif new["unreadable"]:
+        doubt = f"{new['unreadable'][0]} is opaque"
+    elif not (old["trial"] and new["trial"] and agree(old["trial"], new["trial"])):
+        doubt = "the env does not repeat itself with the same seed"
+    else:
+        return
+    if not resume:
         raise ValueError(
-            f"{folder} may hold runs of another experiment: {reason}. Choose another folder, or add "
+            f"{folder} may hold runs of another experiment: {doubt}. Choose another folder, or add "
             "--resume (resume=True) to reuse those runs all the same."
         )
 
 
-def _as_bytes(*outputs: Any) -> bytes:
-    return b"".join(array.tobytes() for array in leaves(*outputs))
+def check_still_same(first: Fingerprint, config: Config, metrics: Callable | None) -> None:
+    """Refuse to start a run if there is proof that its env is not that of the study's start."""
+    if agree(first["trial"], trial(config, _SHORT_TRIAL)):
+        return
+    if changed := _changed(first, fingerprint(config, metrics)):
+        raise ValueError(
+            f"This env is not the one that the study began with: {changed} changed, or differs in this "
+            "process. If it follows the order of a set, sort that or set PYTHONHASHSEED=0. If the "
+            "difference does not matter, add --resume (resume=True)."
+        )
 
 
 def _steady(one: Any, two: Any) -> Any:

@@ -5,8 +5,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.config import Config
 from sb3_double_dueling.config.hyperparams import model_arguments
-from sb3_double_dueling.experiments.fingerprint import SHORT_TRIAL, agree, trial
+from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_still_same
 from sb3_double_dueling.experiments.folder import MEASURES, VARIANTS, run_name
 from sb3_double_dueling.experiments.metrics import Metrics
-from sb3_double_dueling.gap.measure import measure_prediction_gap
+from sb3_double_dueling.gap.measure import first_stage, measure
 
 _PACKAGES = ("sb3_double_dueling", "stable_baselines3", "torch", "gymnasium", "numpy")
 _CALIBRATION_POINTS = 200
@@ -42,9 +42,9 @@ class Run:
     evaluations: int
     episodes: int | None
     metrics: Callable[[], Metrics] | None
-    gap_kwargs: Mapping[str, Any]
-    #: How the env played when the study began, if this run's env is to be held to that.
-    trial: list[str] | None = None
+    gap_kwargs: dict[str, Any]
+    #: The env's when the study began, if this run's env is to be held to that.
+    fingerprint: Fingerprint | None = None
 
     @property
     def name(self) -> str:
@@ -76,14 +76,11 @@ def attempt(run: Run) -> Outcome:
 
 
 def _execute(run: Run) -> dict[str, Any]:
-    if run.trial and not agree(run.trial, trial(run.config, SHORT_TRIAL)):
-        raise ValueError(
-            "This env is not the one that the study began with: its code or data has changed, or differs "
-            "in this process. If that does not matter, add --resume (resume=True)."
-        )
-    started, make_env, streams = time.time(), run.config.make_env, run.gap_kwargs["n_streams"]
-    with closing(make_env(run.seed)) as env, closing(make_env(run.seed, streams)) as eval_env:
-        evaluator, metrics = _Evaluator(run, eval_env), (run.metrics or Metrics)()
+    if run.fingerprint:
+        check_still_same(run.fingerprint, run.config, run.metrics)
+    started = time.time()
+    with closing(run.config.make_env(run.seed)) as env, ExitStack() as cleanup:
+        evaluator, metrics = _Evaluator(run, cleanup), (run.metrics or Metrics)()
         model = run.make_model(env)
         model.set_logger(Logger(None, []))  # SB3's own would leave a temporary folder for each run
         callbacks = [*run.config.make_callbacks(), metrics, evaluator]
@@ -110,10 +107,15 @@ def _execute(run: Run) -> dict[str, Any]:
 class _Evaluator(BaseCallback):
     """Measures at equal fractions of a budget of steps or episodes, and stops when the episodes are spent."""
 
-    def __init__(self, run: Run, env: VecEnv) -> None:
+    def __init__(self, run: Run, cleanup: ExitStack) -> None:
         super().__init__()
-        self.run, self.env, self.episodes = run, env, 0
+        self.run, self.cleanup, self.episodes = run, cleanup, 0
         self.rows: list[dict[str, Any]] = []
+
+    def _on_training_start(self) -> None:
+        run = self.run
+        sources = run.config.gap_envs(run.seed, run.gap_kwargs["n_streams"])
+        self.stage = self.cleanup.enter_context(first_stage(self.model, sources, run.gap_kwargs))
 
     def _on_step(self) -> bool:
         run = self.run
@@ -132,7 +134,7 @@ class _Evaluator(BaseCallback):
     def _measure(self, due: int) -> None:
         # The variants of one seed meet the same evaluation episodes, and new ones each time.
         seed = self.run.seed * self.run.evaluations + due
-        self.last = measure_prediction_gap(self.model, self.env, **{**self.run.gap_kwargs, "seed": seed})  # type: ignore[arg-type]
+        self.last = measure(self.stage, self.run.gap_kwargs | {"seed": seed})
         row: dict[str, float] = {"step": self.model.num_timesteps, "episode": self.episodes}
         row |= {column: float(self.last.scalars()[name]) for column, name in MEASURES.items()}
         self.rows += [{"evaluation": index + 1} | row for index in range(len(self.rows), due)]

@@ -8,17 +8,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_double_dueling.sb3.patches import Patch, call_on_env
+from sb3_double_dueling.sb3.patches import Patch, call_on_env, close_quietly
 
 WHAT_TO_PASS = "Pass an evaluation env, or a function that builds one, with the training env's wrappers."
 RENDERERS = (wrappers.HumanRendering, wrappers.RecordVideo, wrappers.RenderCollection)
@@ -29,45 +30,42 @@ _GENERATORS: dict[type, Callable[[int], object]] = {
 }
 
 
-class Snapshot:
-    """A pickle that leaves out the parts which a copy must not share or repeat.
+class _Pickler(cloudpickle.Pickler):
+    """Leaves out the parts that a copy must not share or repeat. Those that it may share go in ``kept``."""
 
-    :param base: An env to leave out too. :meth:`load` puts another in its place.
-    """
+    def __init__(self, file: io.BytesIO, base: gym.Env | None) -> None:
+        super().__init__(file)
+        self.base = base
+        self.kept: dict[int | str, object] = {}
 
-    def __init__(self, value: object, base: gym.Env | None = None) -> None:
-        makers: list[Callable[[], object] | None] = []
-        places: dict[int, int] = {}
+    def reducer_override(self, part: Any) -> Any:
+        if part is self.base:
+            return _kept, ("base",)
+        # Loading a class by value would redefine the one that training uses.
+        if isinstance(part, type | BaseAlgorithm):
+            self.kept[id(part)] = part if isinstance(part, type) else _stand_in(part)
+            return _kept, (id(part),)
+        if type(part) in _GENERATORS:  # streams must differ even if reset() ignores its seed
+            return _fresh_generator, (type(part),)
+        if isinstance(part, Patch):  # training's, in place of this method
+            return _same, (part.args[1],)
+        if isinstance(part, (*RENDERERS, ResultsWriter)):
+            return _same, (getattr(part, "env", None),)
+        return super().reducer_override(part)
 
-        class Pickler(cloudpickle.Pickler):
-            def persistent_id(self, part: Any) -> int | None:
-                if isinstance(part, type):  # loading it by value would redefine the class that training uses
-                    maker: Callable[[], object] | None = lambda: part  # noqa: E731
-                elif type(part) in _GENERATORS:  # streams must differ even if reset() ignores its seed
-                    maker = partial(_fresh_generator, type(part))
-                elif isinstance(part, ResultsWriter):
-                    maker = type(None)
-                elif base is not None and part is base:
-                    maker = None
-                else:
-                    return None
-                if places.setdefault(id(part), len(makers)) == len(makers):
-                    makers.append(maker)
-                return places[id(part)]
 
-            def reducer_override(self, part: Any) -> Any:
-                if isinstance(part, Patch):  # training's, in place of this method
-                    return _same, (part.args[1],)
-                return (_same, (part.env,)) if isinstance(part, RENDERERS) else super().reducer_override(part)
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, kept: dict[int | str, object]) -> None:
+        super().__init__(io.BytesIO(data))
+        self.kept = kept
 
-        Pickler(file := io.BytesIO()).dump(value)
-        self.data, self._makers = file.getvalue(), makers
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self.kept.get if found is _kept else found
 
-    def load(self, base: gym.Env | None = None) -> Any:
-        class Unpickler(pickle.Unpickler):
-            persistent_load = staticmethod(cache(lambda place: (self._makers[place] or (lambda: base))()))
 
-        return Unpickler(io.BytesIO(self.data)).load()
+def _kept(key: int | str) -> None:
+    """Marks the place of a part that was left out."""
 
 
 def _same(value: object) -> object:
@@ -78,30 +76,55 @@ def _fresh_generator(kind: type) -> object:
     return _GENERATORS[kind](np.random.randint(2**31 - 1))
 
 
+def _stand_in(model: BaseAlgorithm) -> BaseAlgorithm:
+    """An opponent for self-play: the model's own networks, and other random actions than training's."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), action_space=deepcopy(model.action_space))
+    twin.action_space.seed(np.random.randint(2**31 - 1))
+    return twin
+
+
+def _pickled(value: object, base: gym.Env | None = None) -> tuple[bytes, dict[int | str, object]]:
+    pickler = _Pickler(file := io.BytesIO(), base)
+    pickler.dump(value)
+    return file.getvalue(), pickler.kept
+
+
 def _plain_attributes(base: gym.Env) -> dict[str, bytes]:
     found = {}
     for name, value in vars(base).items():
         with suppress(Exception):  # a window, a connection or a physics engine
-            found[name] = Snapshot(value, base).data
+            found[name] = _pickled(value, base)[0]
     return found
 
 
-def _snapshot(env: gym.Env, may_rebuild: bool) -> tuple[Snapshot, Callable[[], gym.Env] | None]:
-    """The whole env; or else its wrappers and plain attributes, and how to construct the rest."""
-    base: Any = env.unwrapped
-    try:
-        if isinstance(base, gym.utils.EzPickle):
-            raise ValueError("it pickles only its constructor's arguments")
-        return Snapshot((env, {})), None
-    except Exception:
-        if may_rebuild and (spec := base.spec) is not None:
-            quiet = {"render_mode": None} if spec.kwargs.get("render_mode") == "human" else {}
-            construct: Any = partial(gym.make, replace(spec, kwargs=spec.kwargs | quiet))
-        elif may_rebuild and base.render_mode != "human" and isinstance(base, gym.utils.EzPickle):
-            construct = partial(deepcopy, base)
-        else:
-            raise
-    return Snapshot((env, {name: vars(base)[name] for name in _plain_attributes(base)}), base), construct
+class Blueprint:
+    """A pickle of a whole env; or else of its wrappers and plain attributes, and how to construct the rest.
+
+    :param may_rebuild: Whether the second will do.
+    """
+
+    def __init__(self, env: gym.Env, may_rebuild: bool) -> None:
+        self.construct: Callable[[], gym.Env] | None = None
+        base: Any = env.unwrapped
+        try:
+            if isinstance(base, gym.utils.EzPickle):
+                raise ValueError("it pickles only its constructor's arguments")
+            self._data, self._kept = _pickled((env, {}))
+        except Exception:
+            if may_rebuild and (spec := base.spec) is not None:
+                quiet = {"render_mode": None} if spec.kwargs.get("render_mode") == "human" else {}
+                self.construct = partial(gym.make, replace(spec, kwargs=spec.kwargs | quiet))
+            elif may_rebuild and base.render_mode != "human" and isinstance(base, gym.utils.EzPickle):
+                self.construct = partial(deepcopy, env.unwrapped)
+            else:
+                raise
+            attributes = {name: vars(base)[name] for name in _plain_attributes(base)}
+            self._data, self._kept = _pickled((env, attributes), base)
+
+    def load(self, base: gym.Env | None = None) -> tuple[gym.Env, dict[str, Any]]:
+        """A copy, around ``base`` if that had to be constructed, and the attributes to give to ``base``."""
+        return _Unpickler(self._data, self._kept | {"base": base}).load()
 
 
 class Copier(ExitStack):
@@ -113,18 +136,18 @@ class Copier(ExitStack):
 
     def __init__(self, venv: VecEnv, may_rebuild: bool) -> None:
         super().__init__()
-        self._venv, self._snapshot = venv, partial(_snapshot, may_rebuild=may_rebuild)
+        self._venv, self._draw = venv, partial(Blueprint, may_rebuild=may_rebuild)
         self._bases: list[gym.Env] = []
         self._handles: set[str] = set()
-        self._last: dict[int, tuple[Snapshot, Callable[[], gym.Env] | None]] = {}
+        self._last: dict[int, Blueprint] = {}
 
     def copies(self, indices: list[int], cleanup: ExitStack) -> list[gym.Env]:
         """A copy of the env at each index. They serve until the next call."""
         try:
-            found = {index: call_on_env(self._venv, index, self._snapshot) for index in set(indices)}
+            found = {index: call_on_env(self._venv, index, self._draw) for index in set(indices)}
             if None in found.values():
                 raise ValueError(f"its {type(self._venv).__name__} does not give its envs out")
-            envs = [self._load(place, *found[index]) for place, index in enumerate(indices)]
+            envs = [self._build(place, found[index]) for place, index in enumerate(indices)]
             self._last |= found
         except Exception as error:
             if not self._last.keys() >= set(indices):
@@ -133,50 +156,37 @@ class Copier(ExitStack):
             warnings.warn(
                 f"The env can no longer be copied ({error}): the gap is of an older copy.", stacklevel=2
             )
-            envs = [self._load(place, *self._last[index]) for place, index in enumerate(indices)]
+            envs = [self._build(place, self._last[index]) for place, index in enumerate(indices)]
         for base in (env.unwrapped for env in envs):
             # Any other copy has acquired nothing, and would close what belongs to the original.
             if hasattr(base, "__setstate__") and not self._bases:
-                cleanup.callback(close, base)
+                cleanup.callback(close_quietly, base)
         return envs
 
-    def _load(self, place: int, snapshot: Snapshot, construct: Callable[[], gym.Env] | None) -> gym.Env:
-        if construct is None:
-            return snapshot.load()[0]
+    def _build(self, place: int, blueprint: Blueprint) -> gym.Env:
+        if blueprint.construct is None:
+            return blueprint.load()[0]
         while len(self._bases) <= max(place, 1):
-            self._bases.append(construct().unwrapped)
-            self.callback(close, self._bases[-1])
-            # What differs between two new envs, such as a client's id, is their own. A float is no handle.
+            self._bases.append(blueprint.construct().unwrapped)
+            self.callback(close_quietly, self._bases[-1])
             if len(self._bases) == 2:
-                first, second = map(_plain_attributes, self._bases)
-                data = {name for name, x in vars(self._bases[0]).items() if isinstance(x, float | np.ndarray)}
-                self._handles = {name for name in first if first[name] != second.get(name)} - data
-        env, attributes = snapshot.load(self._bases[place])
+                self._handles = _handles(*self._bases)
+        env, attributes = blueprint.load(self._bases[place])
         own = vars(self._bases[place])
         for name in own.keys() & {"step", "reset"}:  # the last probe's
             del own[name]
         for name in attributes.keys() - self._handles:
             old, new = own.get(name), attributes[name]
-            if (
-                isinstance(old, np.ndarray)
-                and old.flags.writeable
-                and old.shape == getattr(new, "shape", None)
-            ):
-                old[...] = new  # a simulator may hold its address
+            is_writable = isinstance(old, np.ndarray) and old.flags.writeable
+            if is_writable and own[name].shape == getattr(new, "shape", None):
+                own[name][...] = new  # a simulator may hold its address
             else:
                 own[name] = new
         return env
 
 
-def _stop_rendering(env: gym.Env) -> None:
-    vars(env.unwrapped)["render_mode"] = None
-
-
-def close(env: gym.Env | VecEnv) -> None:
-    """Close an env but not the window, which an env in "human" mode may share with the training env."""
-    if isinstance(env, VecEnv):
-        for index in range(env.num_envs):
-            call_on_env(env, index, _stop_rendering)
-    else:
-        _stop_rendering(env)
-    env.close()
+def _handles(first: gym.Env, second: gym.Env) -> set[str]:
+    """What differs between two new envs, such as a client's id, is their own. A float is no handle."""
+    ours, theirs = _plain_attributes(first), _plain_attributes(second)
+    different = {name for name in ours if ours[name] != theirs.get(name)}
+    return {name for name in different if not isinstance(vars(first)[name], float | np.ndarray)}

@@ -1,7 +1,8 @@
 """One measurement, from the user's arguments to the result."""
 
 import inspect
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from numbers import Real
 from typing import Any
 
@@ -16,7 +17,7 @@ from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.gap.estimator import estimate
 from sb3_double_dueling.gap.result import N_STREAMS, GapResult
 from sb3_double_dueling.gap.stage import EnvSource, Stage
-from sb3_double_dueling.gap.streams import Stream, horizon_for, play
+from sb3_double_dueling.gap.streams import Stream, horizon_for, play_streams
 
 _RULES = {
     "seed": count(0),
@@ -85,6 +86,14 @@ def open_stage(model: object, env: EnvSource, settings: dict[str, Any], rehearse
     return stage
 
 
+def first_stage(model: object, sources: Sequence[EnvSource], settings: dict[str, Any]) -> Stage:
+    """The stage of the first source that can be played while the model trains."""
+    for env in sources[:-1]:
+        with suppress(Exception):  # a simulator may refuse a second instance in any way
+            return open_stage(model, env, settings, rehearse=True)
+    return open_stage(model, sources[-1], settings, rehearse=True)
+
+
 def measure(stage: Stage, settings: dict[str, Any]) -> GapResult:
     """Measure the stage's model as it is now."""
     # Hashed, so that the streams of neighbouring seeds do not overlap.
@@ -93,15 +102,12 @@ def measure(stage: Stage, settings: dict[str, Any]) -> GapResult:
         n_streams = stage.n_streams
         budget = count(2 * n_streams).check("max_steps", settings["max_steps"]) // n_streams
         # A tight budget goes half to scored states and half to learning their returns.
-        n_states, horizon = (
-            min(settings["n_states"], budget // 2),
-            horizon_for(agent.gamma, settings["tolerance"]),
-        )
+        n_states = min(settings["n_states"], budget // 2)
+        horizon = horizon_for(agent.gamma, settings["tolerance"])
         streams = [Stream(n_states, horizon) for _ in range(n_streams)]
         for first in range(0, n_streams, venv.num_envs):
-            play(
-                agent, venv, streams[first : first + venv.num_envs], seed + first, settings["epsilon"], budget
-            )
+            group = streams[first : first + venv.num_envs]
+            play_streams(agent, venv, group, seed + first, settings["epsilon"], budget)
     scale, notes = 1.0, []
     if (normalizer := steps.normalizer()) is not None and normalizer.norm_reward:
         scale = float(1 / np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))

@@ -11,27 +11,21 @@ import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_double_dueling.agent import Agent
-from sb3_double_dueling.common.rng import seed_global_rngs
 from sb3_double_dueling.common.wrappers import layers
 from sb3_double_dueling.envs import make_env
-from sb3_double_dueling.envs.sharing import share_state
-from sb3_double_dueling.gap.copying import WHAT_TO_PASS, Copier, close
-from sb3_double_dueling.gap.probe import Probe, running_statistics
+from sb3_double_dueling.gap.copying import WHAT_TO_PASS, Copier
+from sb3_double_dueling.gap.probe import Probe
+from sb3_double_dueling.gap.trials import share_state
 from sb3_double_dueling.gap.wrappers import check_same_wrappers, preprocessing_for, rewrap
-from sb3_double_dueling.sb3.patches import (
-    OwnVecEnv,
-    borrowed,
-    call_on_env,
-    no_monitor_files,
-    wrapped_in_workers,
-)
+from sb3_double_dueling.sb3 import patches
 from sb3_double_dueling.training.preprocessing import Preprocessing, unprocessed
 
 EnvSource = str | gym.Env | VecEnv | Callable[[], gym.Env | VecEnv] | None
 _SHARED = (
     "Instances of this env share state, such as a simulator, so playing one would disturb the others. "
     "Measure after training, or give each its own process: pass as eval_env `lambda: make_vec_env(MyEnv, 2, "
-    "vec_env_cls=SubprocVecEnv)`. If each new instance opens a simulator of its own, `MyEnv` is enough."
+    "vec_env_cls=SubprocVecEnv)`. If each new instance opens a simulator of its own, `MyEnv` is enough. "
+    "A simulator that several processes reach, such as a server, can be measured only after training."
 )
 
 
@@ -44,10 +38,6 @@ def overlaps(first: object, second: object) -> bool:
         return {id(layers(inner)[-1]) for inner in envs}
 
     return bool(innermost(first) & innermost(second))
-
-
-def _share_state(pair: list[gym.Env]) -> bool:
-    return share_state(Probe(pair[0], False, {}), Probe(pair[1], False, {}), seed_global_rngs)
 
 
 class Stage(ExitStack):
@@ -73,27 +63,20 @@ class Stage(ExitStack):
             self._size = size if is_fixed else self.n_streams
             if check_wrappers and self.training_env is not None:
                 check_same_wrappers(self._given, self.training_env)
-            self._agent()
-            self._copier: Copier | None = built.enter_context(Copier(self._base, self._is_training_env))
-            if self._shares_state(is_built=not isinstance(env, gym.Env | VecEnv | None)):
-                self._size, is_refused = 1, is_fixed and size > 1
-                in_workers = self.training_env and isinstance(layers(self.training_env)[-1], SubprocVecEnv)
-                if self._is_training_env or (self.training_env and not in_workers):
-                    built.pop_all()  # closing them could close the training env's simulator
-                    model._last_obs = None  # the trial has moved it, so training must start a new episode
-                    is_refused |= model.num_timesteps < model._total_timesteps
-                if is_refused:
-                    raise ValueError(_SHARED)
+            self._agent()  # to refuse other spaces before any step
+            self._copier = built.enter_context(Copier(self._base, may_rebuild=self._is_training_env))
+            if self._choose_envs(is_built=not isinstance(env, gym.Env | VecEnv | None)):
+                self._play_singly(built, is_possible=size == 1 or not is_fixed)
             self.push(built.pop_all())
 
     def _open(self, env: EnvSource, n_envs: int, built: ExitStack) -> VecEnv:
         if env is None:
             raise ValueError(f"The model has no training env to copy. {WHAT_TO_PASS}")
         if isinstance(env, gym.Env | VecEnv):
-            return env if isinstance(env, VecEnv) else OwnVecEnv([env])
+            return env if isinstance(env, VecEnv) else patches.OwnVecEnv([env])
         envs: list[gym.Env] = []
         while len(envs) < n_envs:
-            with no_monitor_files():  # the factory is often the one that built the training env
+            with patches.no_monitor_files():  # the factory is often the one that built the training env
                 new = make_env(env) if isinstance(env, str) else env() if callable(env) else env
             if not isinstance(new, gym.Env | VecEnv):
                 raise ValueError(f"Expected an id, a gymnasium.Env, a VecEnv or a factory, and got {new!r}.")
@@ -102,32 +85,45 @@ class Stage(ExitStack):
             if envs and overlaps(new, envs[0]):
                 built.pop_all()  # `lambda: env`: the env is the caller's, and stays open
                 break
-            built.callback(close, new)
+            built.callback(patches.close_quietly, new)
             if isinstance(new, VecEnv):
                 return new
             envs.append(new)
-        return OwnVecEnv(envs)
+        return patches.OwnVecEnv(envs)
 
-    def _shares_state(self, is_built: bool) -> bool:
-        """Choose between copies and the given envs, and say whether those chosen disturb each other."""
-        local: list[gym.Env] = self._base.envs if isinstance(self._base, DummyVecEnv) else []
-        shared = False
-        with ExitStack() as cleanup:
-            try:
-                copies = self._is_training_env or len(local) == 1 or (local and not is_built)
-                pair = self._copier.copies([0, 0], cleanup) if self._copier and copies else []
-            except ValueError:
-                if self._is_training_env:
-                    raise
-                pair = []
-            if pair and (shared := _share_state(pair)):
-                cleanup.pop_all()
-            if pair and (self._is_training_env or not shared):
-                return shared
-            self._copier = None
-            if len(local) > 1:  # each may have a simulator of its own, which only its copies share
-                return _share_state([cleanup.enter_context(borrowed(env)) for env in local[:2]])
-            return shared
+    def _choose_envs(self, is_built: bool) -> bool:
+        """Choose between copies and the given envs, and say whether those chosen share state."""
+        size, shared = self._base.num_envs, False
+        is_local = isinstance(self._base, DummyVecEnv)
+        self._on_copies = self._is_training_env or (is_local and (size == 1 or not is_built))
+        if self._on_copies:
+            with ExitStack() as cleanup:
+                try:
+                    pair = self._probed([0, 0], cleanup)
+                except ValueError:
+                    if self._is_training_env:
+                        raise
+                    self._on_copies = False
+                if self._on_copies and (shared := share_state(pair)):
+                    cleanup.pop_all()  # closing a copy could close the original's simulator
+            # Given envs may each have a simulator of their own, which only their copies share.
+            self._on_copies &= self._is_training_env or not shared
+        if not self._on_copies and size > 1 and isinstance(self._base, DummyVecEnv | SubprocVecEnv):
+            with ExitStack() as cleanup:
+                shared = share_state(self._probed([0, 1], cleanup))
+        return shared
+
+    def _play_singly(self, built: ExitStack, is_possible: bool) -> None:
+        """Play envs that share state one at a time, unless training is under way on their simulator."""
+        self._size = 1
+        is_local = self._on_copies or isinstance(self._base, DummyVecEnv)
+        in_workers = self.training_env and isinstance(layers(self.training_env)[-1], SubprocVecEnv)
+        if self._is_training_env or (self.training_env and not (is_local and in_workers)):
+            built.pop_all()  # closing them could close the training env's simulator
+            self.model._last_obs = None  # the trial has moved it, so training must start a new episode
+            is_possible &= self.model.num_timesteps >= self.model._total_timesteps
+        if not (is_possible and is_local):
+            raise ValueError(_SHARED)
 
     def _agent(self) -> tuple[Agent, Preprocessing]:
         """Today's agent for the envs beneath the stock Vec wrappers, and all of its preprocessing."""
@@ -137,20 +133,26 @@ class Stage(ExitStack):
         agent.check_env(inner)
         return agent, steps
 
+    def _probed(self, indices: list[int], cleanup: ExitStack, finite_horizon: bool = False) -> VecEnv:
+        """The envs at these indices, or their copies, under probes. Workers' envs come all together."""
+        base, training_env = self._base, self.training_env
+        statistics = training_env and patches.call_on_env(training_env, 0, patches.wrapper_statistics)
+        probe = partial(Probe, finite_horizon=finite_horizon, statistics=statistics or {})
+        if self._on_copies:
+            envs = self._copier.copies(indices, cleanup)
+        elif isinstance(base, DummyVecEnv):
+            envs = [cleanup.enter_context(patches.borrowed(base.envs[i])) for i in dict.fromkeys(indices)]
+        elif isinstance(base, SubprocVecEnv):  # the original keeps its pending seeds
+            return cleanup.enter_context(patches.wrapped_in_workers(copy(base), probe))
+        else:
+            return base
+        return patches.OwnVecEnv([probe(env) for env in envs])
+
     @contextmanager
     def prepared(self) -> Iterator[tuple[Agent, VecEnv, Preprocessing]]:
         """The agent and the env of one measurement, and all the preprocessing between them."""
         agent, steps = self._agent()
-        statistics = self.training_env and call_on_env(self.training_env, 0, running_statistics)
-        probe = partial(Probe, finite_horizon=agent.finite_horizon, statistics=statistics or {})
         with ExitStack() as cleanup:
-            base = self._base
-            if self._copier is not None:
-                indices = [index % base.num_envs for index in range(self._size)]
-                base = OwnVecEnv([probe(env) for env in self._copier.copies(indices, cleanup)])
-            elif isinstance(base, DummyVecEnv):
-                envs = [cleanup.enter_context(borrowed(env)) for env in base.envs[: self._size]]
-                base = OwnVecEnv(list(map(probe, envs)))
-            elif isinstance(base, SubprocVecEnv):
-                base = cleanup.enter_context(wrapped_in_workers(copy(base), probe))  # its pending seeds stay
+            indices = [index % self._base.num_envs for index in range(self._size)]
+            base = self._probed(indices, cleanup, agent.finite_horizon)
             yield agent, rewrap(base, unprocessed(self._given), steps, self._is_training_env), steps

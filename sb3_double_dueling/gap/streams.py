@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.common.trees import for_each, leaves
-from sb3_double_dueling.gap.probe import REPORT, Report
+from sb3_double_dueling.gap.probe import STANDING, Standing
 from sb3_double_dueling.training.masks import MaskReader
 
 
@@ -46,7 +46,7 @@ class Stream:
         return len(self.rewards) >= self.n_states and self.returns_known and self.scores_known
 
     def record(
-        self, q_values: list[float], reward: float, done: bool, truncated: bool, report: Report
+        self, q_values: list[float], reward: float, done: bool, truncated: bool, standing: Standing
     ) -> None:
         """
         Add one step.
@@ -55,7 +55,7 @@ class Stream:
         """
         step = len(self.rewards)
         best, worst, mean = q_values
-        game, score, past_limit = report
+        game, score, past_limit = standing
         self.predictions.append(best)
         self.rewards.append(reward)
         scored = step < self.n_states and not self._past_limit
@@ -83,7 +83,7 @@ def horizon_for(gamma: float, tolerance: float) -> float:
     return math.ceil(math.log(tolerance) / math.log(gamma)) if gamma > 0 else 1
 
 
-def play(
+def play_streams(
     agent: Agent, venv: VecEnv, streams: list[Stream], seed: int, epsilon: float, max_steps: int
 ) -> None:
     """
@@ -124,10 +124,10 @@ def play(
         rewards = rewards if normalizer is None else normalizer.normalize_reward(rewards)
         for index, summary in zip(playing, summaries, strict=True):
             info, stream = infos[index], streams[index]
-            report = info.get(REPORT) or Report(games[index], scores[index], False)
+            standing = info.get(STANDING) or Standing(games[index], scores[index], False)
             truncated = bool(info.get("TimeLimit.truncated")) and not agent.finite_horizon
-            stream.record(summary, float(rewards[index]), dones[index], truncated, report)
-            if stream.finished and REPORT in info:
+            stream.record(summary, float(rewards[index]), dones[index], truncated, standing)
+            if stream.finished and STANDING in info:
                 venv.env_method("rest", indices=index)
         games, scores = games + dones, np.where(dones, 0.0, scores)
         rows = [row for row, index in enumerate(playing) if not streams[index].finished]

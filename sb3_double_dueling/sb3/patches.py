@@ -3,9 +3,11 @@
 A patch is an instance attribute that shadows a method. They go on when a run starts and off when it ends.
 """
 
+import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -13,11 +15,14 @@ from unittest import mock
 import cloudpickle
 import gymnasium as gym
 import numpy as np
+from gymnasium import wrappers
+from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_double_dueling.common.wrappers import layers
+from sb3_double_dueling.common.wrappers import is_time_limit, layers
 from sb3_double_dueling.training.collector import RAW_FINAL_KEY
 from sb3_double_dueling.training.masks import NEXT_KEY
 from sb3_double_dueling.training.outputs import OutputCheck, check_first_output
@@ -165,7 +170,9 @@ class _Visitor:
         return True
 
 
-# For the prediction gap.
+# For the prediction gap. A copy is simply dropped afterwards, and `borrowed` restores any other env.
+
+_RUNNING_STATISTICS = {wrappers.NormalizeObservation: "obs_rms", wrappers.NormalizeReward: "return_rms"}
 
 
 class OwnVecEnv(DummyVecEnv):
@@ -176,6 +183,64 @@ class OwnVecEnv(DummyVecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         return _step_dummy(self, super().step_wait)
+
+
+def wrapper_statistics(env: gym.Env) -> dict[str, RunningMeanStd]:
+    """The statistics of an env's Gymnasium normalization wrappers, by attribute name."""
+    kinds = _RUNNING_STATISTICS.items()
+    return {
+        name: getattr(layer, name) for layer in layers(env) for kind, name in kinds if isinstance(layer, kind)
+    }
+
+
+def silence(env: gym.Env, statistics: dict[str, RunningMeanStd]) -> None:
+    """Stop an env's records and its window, and freeze its wrappers' statistics at the given ones."""
+    for layer in layers(env):
+        own = vars(layer)
+        if isinstance(layer, Monitor | wrappers.RecordEpisodeStatistics):
+            own.update({name: copy(value) for name, value in own.items() if isinstance(value, list | deque)})
+            own.update(results_writer=None, allow_early_resets=True)
+        if isinstance(layer, wrappers.HumanRendering):
+            own.update(_render_frame=lambda: None)
+        for kind, name in _RUNNING_STATISTICS.items():
+            if isinstance(layer, kind):
+                own.update({"_update_running_mean": False, name: statistics.get(name, own[name])})
+    if env.unwrapped.render_mode == "human":
+        _stop_rendering(env)
+
+
+def lift_time_limits(env: gym.Env) -> list[tuple[Any, int]]:
+    """Each ``TimeLimit``, with the limit that it no longer has."""
+    limits = [(layer, layer._max_episode_steps) for layer in layers(env) if is_time_limit(layer)]
+    for layer, _ in limits:
+        layer._max_episode_steps = math.inf
+    return limits
+
+
+def intercept(env: gym.Env, **functions: Callable) -> None:
+    """Call each function with the method of its name first. A wrapper would hide the env's attributes."""
+    vars(env).update({name: partial(function, getattr(env, name)) for name, function in functions.items()})
+
+
+def end_game(env: gym.Env) -> None:
+    """Make the next reset start a game, and not go on with the next life."""
+    for layer in layers(env):
+        if isinstance(layer, EpisodicLifeEnv):
+            layer.was_real_done = True
+
+
+def _stop_rendering(env: gym.Env) -> None:
+    vars(env.unwrapped)["render_mode"] = None
+
+
+def close_quietly(env: gym.Env | VecEnv) -> None:
+    """Close an env but not the window, which an env in "human" mode may share with the training env."""
+    if isinstance(env, VecEnv):
+        for index in range(env.num_envs):
+            call_on_env(env, index, _stop_rendering)
+    else:
+        _stop_rendering(env)
+    env.close()
 
 
 @contextmanager

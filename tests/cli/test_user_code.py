@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sb3_double_dueling import Agent, DoubleDuelingDQN
 from sb3_double_dueling.checkpoint import latest_checkpoint
 from tests.cli.test_commands import QUICK, SignalAt150, cli, fix_q_values, in_a_temporary_folder  # noqa: F401
-from tests.gap.test_training_env import At, Lift, OwnLift, RebuiltWage
+from tests.gap.test_training_env import At, FileLift, Lift, OwnLift, RebuiltWage
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -45,7 +45,7 @@ def test_train_measures_the_env_as_a_curriculum_has_left_it(register):
     assert realized() == [1, 3, 3]
 
 
-@pytest.mark.parametrize(("env", "measurements"), [(Lift, 1), (OwnLift, 3)])
+@pytest.mark.parametrize(("env", "measurements"), [(FileLift, 1), (Lift, 3), (OwnLift, 3)])
 def test_train_trains_on_a_simulator_without_disturbing_it(env, measurements, register):
     register(env)
     assert cli(f"train My-v0 {QUICK} --no-gif --gap-every 80 --checkpoint-every 200") == 0

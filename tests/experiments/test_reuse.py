@@ -17,6 +17,7 @@ import torch
 from sb3_double_dueling import ablate
 from sb3_double_dueling.experiments import ablation
 from sb3_double_dueling.experiments.metrics import Metrics
+from tests.gap.test_training_env import Lift, Wage
 
 SETTINGS = {"steps": 6, "seeds": 1, "variants": ["dqn"], "evaluations": 1, "jobs": 1, "progress_bar": False}
 SETTINGS |= {
@@ -187,3 +188,40 @@ def test_no_runs_are_added_to_those_of_the_first_format(study, tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / "study_1", tmp_path / "study")
     with pytest.raises(ValueError, match="earlier release"):
         study("MaxBiasMDP-v0", resume=True)
+
+
+class Hashed(Wage):
+    """Plays in another way in each process."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = list(set("abcdefghij"))
+
+    def step(self, action):
+        return np.ones(1, np.float32), float(hash(self.names[0]) % 10**6), True, False, {}
+
+
+def test_an_env_that_depends_on_string_hashes_can_be_studied_in_workers(study):
+    results = study(Hashed, seeds=2, jobs=2)
+    assert len(results.runs) == 2 and not results.failures
+
+
+def test_a_study_follows_a_curriculum(study):
+    class Promote(Metrics):
+        def _on_step(self):
+            if self.num_timesteps == 4:
+                self.model.env.env_method("promote")
+            return True
+
+    assert study(Wage, evaluations=2, metrics=Promote).evaluations["score"].tolist() == [1, 3]
+
+
+def test_a_study_measures_a_shared_simulator_in_other_processes(study):
+    class Floors(Metrics):
+        def _on_step(self):
+            self.record("floor", self.num_timesteps, self.locals["new_obs"].item())
+            return True
+
+    results = study(Lift, evaluations=3, metrics=Floors)
+    assert results.metrics["value"].tolist() == [1, 2, 3, 4, 0, 1, 2, 3]
+    assert results.evaluations["score"].tolist() == [5] * 3

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -59,6 +60,25 @@ class BlindLift(Lift):
 class ShakyLift(Lift):
     def observe(self):
         return super().observe() + JITTER.random()
+
+
+class FileWorld:
+    @property
+    def floor(self):
+        return int(Path("floor").read_text())
+
+    @floor.setter
+    def floor(self, floor):
+        Path("floor").write_text(str(floor))
+
+
+class FileLift(Lift):
+    """Its world is one for all processes, like a server."""
+
+    world = FileWorld()
+
+    def close(self):
+        pass
 
 
 class OwnLift(Lift):
@@ -225,3 +245,31 @@ def test_an_env_that_opens_something_later_does_not_end_the_run():
         assert (
             realized_over_time(Wage(), lambda model: model.env.set_attr("log", threading.Lock())) == [1] * 3
         )
+
+
+def test_workers_on_one_simulator_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    workers = make_vec_env(FileLift, 2, **FORKED)
+    with pytest.raises(ValueError, match="share state"):
+        DQN("MlpPolicy", FileLift(), **SMALL).learn(40, PredictionGapCallback(workers, **FEW))
+    workers.close()
+
+
+class Sparring(Leaky):
+    """Pays what its opponent plays."""
+
+    def step(self, action):
+        observation = np.ones(1, np.float32)
+        return observation, float(self.opponent.predict(observation)[0]), True, False, {}
+
+
+@pytest.mark.parametrize("algorithm", [DQN, DoubleDuelingDQN])
+def test_an_env_that_holds_the_model_is_measured_and_training_is_the_same(algorithm):
+    def rewards(callback):
+        env = Sparring()
+        env.opponent = algorithm("MlpPolicy", env, exploration_final_eps=1.0, **SMALL)
+        return env.opponent.learn(60, callback).replay_buffer.rewards[:60].tolist()
+
+    callback = PredictionGapCallback(eval_freq=20, **FEW)
+    assert rewards(callback) == rewards(None)
+    assert len(callback.history) == 3 and 0 < callback.history[-1][1].realized < 1
