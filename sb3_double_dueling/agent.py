@@ -3,7 +3,7 @@
 import os
 from copy import copy, deepcopy
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -40,7 +40,7 @@ class Agent(nn.Module):
         kept = [value for layer in network.modules() for value in vars(layer).values() if th.is_tensor(value)]
         self.network = deepcopy(network, {id(value): value.detach().clone() for value in kept})
         self.device = th.device("cpu") if model.device.type == "mps" else model.device  # it has no float64
-        self.action_space: gym.spaces.Discrete = model.action_space  # type: ignore[assignment]
+        self.action_space = cast(gym.spaces.Discrete, model.action_space)
         self.gamma = model.gamma
         self.dueling: bool = getattr(model, "dueling", False)
         self.action_masking: bool = getattr(model, "action_masking", False)
@@ -59,10 +59,11 @@ class Agent(nn.Module):
         """
         return cls(sb3_double_dueling.load_model(path, env, "cpu"))
 
-    def with_preprocessing(self, preprocessing: Preprocessing) -> "Agent":
-        """An agent with the same network, other preprocessing, and a frame stack of its own."""
+    def for_env(self, env: VecEnv, preprocessing: Preprocessing) -> "Agent":
+        """An agent with the same network that does the part of ``preprocessing`` which ``env`` does not."""
         other = copy(self)
-        other._configure(preprocessing)
+        other._configure(preprocessing.after(env))
+        other.check_env(env)
         return other
 
     def _configure(self, steps: Preprocessing) -> None:
@@ -97,12 +98,8 @@ class Agent(nn.Module):
             part = part.permute(0, 3, 1, 2) if transposed else part
             if n_stack > 1:
                 axis = axis % (part.dim() - 1) + 1
-                older = (
-                    [th.zeros_like(part)] * n_stack
-                    if state is None
-                    else by_key(state)[key].chunk(n_stack, axis)
-                )
-                part = th.cat([*older[1:], part], axis)
+                stack = th.cat([th.zeros_like(part)] * n_stack, axis) if state is None else by_key(state)[key]
+                part = th.cat([*stack.chunk(n_stack, axis)[1:], part], axis)
             frames[key] = part
         normalized = {
             key: ((frames[key] - mean) / deviation).clamp(-clip, clip).float()
@@ -123,12 +120,9 @@ class Agent(nn.Module):
         """
         if isinstance(obs, tuple) and isinstance(obs[-1], dict):
             raise ValueError("Pass the observation alone: reset() and step() return it first in a tuple.")
-        batch = from_keys({key: np.asarray(part)[None] for key, part in self._parts(obs).items()})
+        batch = {key: np.asarray(part)[None] for key, part in self._parts(obs).items()}
         for key, space in self.inputs.items():
-            if (
-                isinstance(space, gym.spaces.Discrete)
-                and not 0 <= by_key(batch)[key].max() - space.start < space.n
-            ):
+            if isinstance(space, gym.spaces.Discrete) and not 0 <= batch[key].max() - space.start < space.n:
                 raise ValueError(f"The observation {obs!r} is not in {space}.")
         return int(self._step(batch, mask)[0][0])
 
@@ -144,12 +138,12 @@ class Agent(nn.Module):
             self._state = for_each(lambda frames: frames[rows], self._state)
         for frames in leaves(self._state) if np.any(starts) else []:
             frames[np.asarray(starts, bool)] = 0
-        return self._step(from_keys(self._parts(observations)), masks)
+        return self._step(self._parts(observations), masks)
 
     @th.no_grad()
-    def _step(self, observations: Arrays, masks: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _step(self, observations: dict[str, np.ndarray], masks: Any) -> tuple[np.ndarray, np.ndarray]:
         parts = {}
-        for key, part in by_key(observations).items():
+        for key, part in observations.items():
             # A copy in the space's own type, as a VecEnv makes it.
             parts[key] = th.from_numpy(np.array(part, self.inputs[key].dtype, order="C")).to(self.device)
             self._check_shape(key, tuple(parts[key].shape[1:]))
@@ -219,12 +213,10 @@ class Agent(nn.Module):
         if "state" not in inputs:  # then the state is no output
             agent.register_forward_hook(lambda _module, _inputs, outputs: outputs[:2])
         example = {name: from_keys(parts) for name, parts in inputs.items()}
-        batch = {
-            name: for_each(lambda _: {0: th.export.Dim.DYNAMIC}, parts) for name, parts in example.items()
-        }
+        batch = {name: for_each(lambda _: {0: th.export.Dim.DYNAMIC}, x) for name, x in example.items()}
         outputs = ["action", "q", *(f"next_{name}" for name in names if name.startswith("state"))]
-        options = {"input_names": names, "output_names": outputs, "dynamo": True, "verbose": False}
-        program: Any = th.onnx.export(agent, kwargs=example, dynamic_shapes=batch, **options)  # type: ignore[arg-type]
+        options: dict = {"input_names": names, "output_names": outputs, "dynamo": True, "verbose": False}
+        program: Any = th.onnx.export(agent, kwargs=example, dynamic_shapes=batch, **options)
         with atomic_write(path) as file:
             file.write(program.model_proto.SerializeToString())
 

@@ -17,6 +17,7 @@ COMMANDS = ("train", "gap", "watch", "export", "ablate", "report", "zoo")
 _LIBRARIES = sys.stdlib_module_names | {
     *("sb3_double_dueling", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium", "ale_py", "minatar"),
     *("torch", "numpy", "pandas", "matplotlib", "PIL", "yaml", "cloudpickle", "tensorboard", "optuna"),
+    *("joblib", "filelock", "dask", "distributed", "tornado"),
 }
 
 

@@ -3,9 +3,13 @@
 import argparse
 import sys
 
-from sb3_double_dueling.cli.arguments import folder_name, whole_number
-from sb3_double_dueling.cli.options import add_config_arguments, assignments, config_from_arguments
-from sb3_double_dueling.cli.report import print_results
+from sb3_double_dueling.cli.arguments import (
+    add_config_arguments,
+    assignments,
+    config_from_arguments,
+    folder_name,
+    whole_number,
+)
 
 # The options that are arguments of `ablate`, which has the defaults.
 _NUMBERS = {
@@ -34,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sb3_double_dueling.config.parsing import read_value
     from sb3_double_dueling.experiments.ablation import ablate
+    from sb3_double_dueling.experiments.report.page import closing_words
 
     if len(args.sweep) > 1:
         raise ValueError("A study sweeps one setting: give --sweep once, like --sweep gamma=0.9,0.99.")
@@ -47,5 +52,5 @@ def run(args: argparse.Namespace) -> int:
         print("Interrupted. Finished runs are saved: repeat the command to do the rest.", file=sys.stderr)
         return 130
     sys.stderr.write(next(iter(results.failures.values()), ""))
-    print_results(results.path)
+    print(closing_words(results))
     return 1 if results.failures else 0

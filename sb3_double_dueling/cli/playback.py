@@ -75,7 +75,8 @@ def action_names(env: VecEnv) -> list[str]:
 
 
 def frame_rate(env: VecEnv) -> float:
-    return env.metadata.get("render_fps") or 10  # type: ignore[return-value]
+    metadata: dict[str, Any] = env.metadata
+    return metadata.get("render_fps") or 10
 
 
 def frames(agent: Agent, env: VecEnv, episodes: int, max_steps: int) -> Iterator[Image.Image]:

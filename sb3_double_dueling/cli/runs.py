@@ -7,20 +7,20 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import FrameType
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.checkpoint import checkpoint_path, latest_checkpoint
+from sb3_double_dueling.cli import is_from_user_code
 from sb3_double_dueling.cli.arguments import folder_name
 from sb3_double_dueling.common.files import atomic_write, check_format_version
 from sb3_double_dueling.config import Config
 from sb3_double_dueling.gap.callback import PredictionGapCallback
-from sb3_double_dueling.gap.measure import first_stage, open_stage
-from sb3_double_dueling.gap.result import N_STREAMS
+from sb3_double_dueling.gap.measure import open_stage, stage_for_run
 from sb3_double_dueling.gap.stage import Stage
 from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
@@ -128,9 +128,7 @@ class SaveOrStop(BaseCallback):
 
     def _on_training_end(self) -> None:
         if not self.stopped:
-            if (
-                statistics := self.model.preprocessing.statistics
-            ):  # also where VecNormalize.load can read them
+            if statistics := self.model.preprocessing.statistics:  # also for VecNormalize.load
                 with atomic_write(self.run.folder / STATISTICS) as file:
                     file.write(statistics)
             self.model.save(self.run.folder / MODEL)
@@ -139,19 +137,23 @@ class SaveOrStop(BaseCallback):
 class RunGap(PredictionGapCallback):
     """Measures beside the training env where that can be done, or else on it once training is over."""
 
+    model: DoubleDuelingBase
+
     def __init__(self, run: RunFolder, eval_freq: int) -> None:
         super().__init__(None, eval_freq)
         self.run = run
 
     def _open_stage(self) -> Stage | None:
         try:
-            return first_stage(self.model, self.run.config.gap_envs(self.run.seed, N_STREAMS), self._settings)
-        except Exception:  # some simulators allow one instance
+            return stage_for_run(self.model, partial(self.run.config.make_env, self.run.seed), self._settings)
+        except Exception as error:
+            if is_from_user_code(error):
+                raise
             print("This env cannot be played beside itself, so the gap is measured only after training.")
             return None
 
     def _on_training_end(self) -> None:
         if self._stage is None:
-            self._stage = open_stage(Agent(self.model), self.model.env, self._settings)  # type: ignore[arg-type]
+            self._stage = open_stage(self.model.agent(), self.model.env, self._settings)
             self._stage.training_env = self.model.env
         super()._on_training_end()

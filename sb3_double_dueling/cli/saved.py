@@ -11,7 +11,7 @@ import yaml
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_double_dueling.agent import Agent
-from sb3_double_dueling.cli.options import config_from_arguments
+from sb3_double_dueling.cli.arguments import config_from_arguments
 from sb3_double_dueling.cli.runs import CHECKPOINTS, CONFIG, MODEL, STATISTICS, RunFolder
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.hyperparams import as_list
@@ -49,27 +49,25 @@ class SavedModel:
             record = _zoo_record(path, () if args.hyperparams else _ENV_KEYS)
         if not (args.env or record) and (needs_env or args.overrides or args.hyperparams):
             raise ValueError(f"{args.model} does not record its env. Give the env's id after it.")
-        is_file, config = args.hyperparams is not None, _config(args, record) if args.env or record else None
+        is_file = args.hyperparams is not None
+        config = _env_config(args, record) if args.env or record else None
         settings = config.hyperparams if config else {}
         if not is_file and settings.get("gamma", model.gamma) != model.gamma:
             raise ValueError(f"{path} predicts returns at its own gamma, {model.gamma}. Leave gamma out.")
-        steps = _preprocessing(
-            model, path, record, any(map(settings.get, _NORMALIZE_KEYS)), args.vec_normalize
-        )
+        normalize = any(map(settings.get, _NORMALIZE_KEYS))
+        steps = _preprocessing(model, path, record, normalize, args.vec_normalize)
         return cls(path, Agent(model, steps), config)
 
     def make_env(self, seed: int, n_envs: int = 1, render_mode: str | None = None) -> tuple[Agent, VecEnv]:
         """The env without the Vec wrappers whose work an agent does, and that agent."""
         assert self.config is not None
         env = self.config.updated({"normalize": False}).make_env(seed, n_envs, render_mode)
-        steps, inner = self.agent.preprocessing | Preprocessing.of(env), unprocessed(env)
-        agent = self.agent.with_preprocessing(steps - Preprocessing.of(inner))
+        steps, inner = self.agent.preprocessing.completed_by(Preprocessing.of(env)), unprocessed(env)
         try:
-            agent.check_env(inner)
+            return self.agent.for_env(inner, steps), inner
         except ValueError as error:
             hint = "Name its env, and any --env-arg, --wrapper or --set frame_stack=N that it had."
             raise ValueError(f"{self.path} does not fit {self.describe_env()}. {error} {hint}") from None
-        return agent, inner
 
     def describe_env(self) -> str:
         assert self.config is not None
@@ -90,7 +88,8 @@ def _zoo_record(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
     def read(name: str, wanted: tuple[str, ...]) -> dict[str, Any]:
         # As rl_zoo3 reads it. The model beside it is a pickle, so this trusts nothing new.
         loader = yaml.UnsafeLoader((folder / name).read_bytes())
-        pairs = (pair.value for pair in loader.get_single_node().value[0].value)  # type: ignore[union-attr]
+        ordered_dict: Any = loader.get_single_node()
+        pairs = (pair.value for pair in ordered_dict.value[0].value)
         return {
             key.value: loader.construct_object(node, deep=True) for key, node in pairs if key.value in wanted
         }
@@ -107,7 +106,7 @@ def _zoo_record(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
     return record | {"statistics": folder / STATISTICS}
 
 
-def _config(args: argparse.Namespace, record: dict[str, Any]) -> Config:
+def _env_config(args: argparse.Namespace, record: dict[str, Any]) -> Config:
     """The command's options, with the recorded set-up or else the bare env as their defaults."""
     args.env, args.imports = args.env or record.get("env"), [*record.get("imports", ()), *args.imports]
     if args.hyperparams is None:

@@ -12,8 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sb3_double_dueling.cli import PROGRAM, is_from_user_code
-from sb3_double_dueling.cli.arguments import add_device_argument, seed_number, user_path, whole_number
-from sb3_double_dueling.cli.options import add_config_arguments, config_from_arguments
+from sb3_double_dueling.cli.arguments import (
+    add_config_arguments,
+    add_device_argument,
+    config_from_arguments,
+    seed_number,
+    user_path,
+    whole_number,
+)
 
 if TYPE_CHECKING:
     from sb3_double_dueling.cli.runs import RunFolder
@@ -40,14 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN_FOLDER",
         help="go on from a run's last checkpoint (default: the newest unfinished run)",
     )
-    for flag, text in [
-        ("--gap-every", "steps between gap measurements (default: a tenth of the run, at least 5,000)"),
-        (
-            "--checkpoint-every",
-            "steps between checkpoints (default: a twentieth of the run, at least 10,000)",
-        ),
-    ]:
-        parser.add_argument(flag, type=steps, metavar="STEPS", help=text)
+    gaps = "steps between gap measurements (default: a tenth of the run, at least 5,000)"
+    parser.add_argument("--gap-every", type=steps, metavar="STEPS", help=gaps)
+    saves = "steps between checkpoints (default: a twentieth of the run, at least 10,000)"
+    parser.add_argument("--checkpoint-every", type=steps, metavar="STEPS", help=saves)
     parser.add_argument("--no-gif", action="store_true", help="do not record the trained agent")
     parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
     add_device_argument(parser)
@@ -68,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.env is None:
         raise ValueError(f"Name an env, as in: {PROGRAM} train MiniPong-v0")
-    config, seed = _config(args), args.seed or 0
+    config, seed = _asked_config(args), args.seed or 0
     with closing(config.make_env(seed)) as env:
         # Build the model first: bad settings should leave no folder behind.
         model = config.make_model(env, seed, device=_device(args, config))
@@ -79,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
         return _train(model, callbacks, current, args)
 
 
-def _config(args: argparse.Namespace) -> "Config":
+def _asked_config(args: argparse.Namespace) -> "Config":
     config = config_from_arguments(args)
     return config.updated({"n_timesteps": args.steps}) if args.steps else config
 
@@ -98,7 +100,7 @@ def _run_to_resume(args: argparse.Namespace) -> "RunFolder":
     started = found.config.updated(found.config.hyperparams)  # with an old `normalize` read as it is today
     asked = replace(started, env=args.env or started.env)
     if any([args.steps, args.algo, args.hyperparams, args.overrides, args.env_args, args.wrappers]):
-        asked = _config(argparse.Namespace(**vars(args) | {"env": asked.env}))
+        asked = _asked_config(argparse.Namespace(**vars(args) | {"env": asked.env}))
     if asked.to_record() != started.to_record() or args.seed not in (None, found.seed):
         raise ValueError(
             f"{found.folder} was started with other settings, which its config.json lists. "

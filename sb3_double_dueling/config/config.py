@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
-import joblib  # noqa: F401  (it adds the start method "loky")
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 from sb3_double_dueling.common.rules import count
 from sb3_double_dueling.common.suggestions import check_names
@@ -70,7 +69,8 @@ class Config:
     def updated(self, overrides: Mapping[str, Any]) -> "Config":
         """A copy with some entries replaced. ``env_kwargs.noise`` or the like replaces one inner key."""
         entry = merged(self.hyperparams, overrides)
-        return replace(self, hyperparams=entries.read_text(entry, self.algo, self._spec or self.env))  # type: ignore[arg-type]
+        env = self.env if callable(self.env) else self._spec
+        return replace(self, hyperparams=entries.read_text(entry, self.algo, env))
 
     def to_record(self) -> dict[str, Any]:
         """Plain data for JSON. Functions are only named, so they do not survive :meth:`from_dict`."""
@@ -109,12 +109,6 @@ class Config:
             kwargs = {"gamma": self.hyperparams.get("gamma", 0.99)} | self._kwargs("normalize")
             env = VecNormalize(env, **kwargs)
         return env
-
-    def gap_envs(self, seed: int, n_streams: int) -> list[Callable[[], VecEnv] | None]:
-        """Where to measure a run, best first: copies of its env, new envs, and new envs in own processes."""
-        # Joblib's way to start a process does not run the user's script again.
-        workers: dict = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "loky"}}
-        return [None, partial(self.make_env, seed, n_streams), partial(self.make_env, seed, 2, **workers)]
 
     def make_model(self, env: VecEnv, seed: int | None, **extra: Any) -> Any:
         """A new model. Without a ``policy`` entry, the observation space decides which policy it has.

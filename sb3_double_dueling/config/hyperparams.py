@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_double_dueling.common.rules import count
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.config.names import import_object, parameters
-from sb3_double_dueling.config.parsing import as_meant, evaluate
+from sb3_double_dueling.config.parsing import as_meant, evaluate, kinds_of
 from sb3_double_dueling.networks import NetworkOptions
 from sb3_double_dueling.presets import ALGOS
 from sb3_double_dueling.training.settings import RULES
@@ -68,29 +69,27 @@ def merged(entry: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 
 
 def _normalization(value: Any) -> dict[str, Any]:
-    value = as_meant("normalize", value, _types(VecNormalize) if isinstance(value, dict) else "bool str")
+    kinds = kinds_of(VecNormalize) if isinstance(value, dict) else {"bool", "str"}
+    value = as_meant("normalize", value, kinds)
     if (kwargs := keyword_arguments("normalize", value)).keys() - NORMALIZE_OPTIONS.keys():
         return {"normalize": kwargs}
     options = {option: bool(kwargs.get(key, True)) for key, option in NORMALIZE_OPTIONS.items()}
     return {} if value in (None, False) else options
 
 
-def read_text(entry: dict[str, Any], algo: str, env: EnvSpec | Callable) -> dict[str, Any]:
+def read_text(entry: dict[str, Any], algo: str, env: EnvSpec | Callable | None) -> dict[str, Any]:
     """``entry`` with each text read as the type that its parameter takes."""
     make: Any = env.entry_point if isinstance(env, EnvSpec) else env
-    types: dict[str, Any] = _types(model := import_object(ALGOS[algo])) | dict.fromkeys(COUNT_KEYS, "int")
-    types["policy_kwargs"] = _types(model.policy_aliases["MlpPolicy"]) | _types(NetworkOptions)
-    types["monitor_kwargs"] = _types(Monitor)
+    model = import_object(ALGOS[algo])
+    kinds = kinds_of(model) | {key: {"int"} for key in COUNT_KEYS}
+    kinds["policy_kwargs"] = kinds_of(model.policy_aliases["MlpPolicy"]) | kinds_of(NetworkOptions)
+    kinds["monitor_kwargs"], kinds["replay_buffer_kwargs"] = kinds_of(Monitor), kinds_of(ReplayBuffer)
     if entry.get("env_kwargs"):
-        types["env_kwargs"] = _types(load_env_creator(make) if isinstance(make, str) else make)
+        kinds["env_kwargs"] = kinds_of(load_env_creator(make) if isinstance(make, str) else make)
     for key in CLASS_KEYS:
         paths = [path for item in as_list(entry.get(key)) if isinstance(item, dict) for path in item]
-        types[key] = {path: _types(constructors(key, path)[0][0]) for path in paths if "." in str(path)}
-    return as_meant("", entry, types)
-
-
-def _types(target: Callable) -> dict[str, str]:
-    return {name: f"{p.annotation} {type(p.default).__name__}" for name, p in parameters(target).items()}
+        kinds[key] = {path: kinds_of(constructors(key, path)[0][0]) for path in paths if "." in str(path)}
+    return as_meant("", entry, kinds)
 
 
 def _argument(name: str, value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import yaml
 
 from sb3_double_dueling.common.rules import SWITCH
 from sb3_double_dueling.common.suggestions import did_you_mean
-from sb3_double_dueling.config.names import import_object
+from sb3_double_dueling.config.names import import_object, parameters
 from sb3_double_dueling.training.settings import RULES
 
 MAX_FILE_BYTES, MAX_VALUES = 1_000_000, 100_000
@@ -21,8 +21,17 @@ _THOUSANDS = r"[-+]?[1-9]\d{0,2}([.,' ]\d{3})+"
 # YAML 1.1 reads 50.000 as 50, 064 as 52, 1:30 as 90, and the country NO as false.
 _UNCLEAR = rf"(?i){_THOUSANDS}|[-+]?0[\d_]+|[-+]?\d+(:\d+)+\.?\d*|yes|no|on|off"
 _TAG = "tag:yaml.org,2002:"
-# It also reads 1e-4 and None as text. A date stays text, since a run's settings are kept as JSON.
-_TAGS = {_UNCLEAR: "unclear", r"[-+]?\.?\d[\d_.]*[eE][-+]?\d+": "float", "None": "null", r"\d{4}-.*": "str"}
+_PLAIN_TAGS = {
+    _UNCLEAR: "unclear",
+    r"[-+]?\.?\d[\d_.]*[eE][-+]?\d+": "float",  # YAML 1.1 reads 1e-4 as text
+    "None": "null",
+    r"\d{4}-.*": "str",  # a date, which a run's JSON could not keep
+}
+_QUOTED_TAGS = {"(?i)true|false": "unclear"}
+# A parameter that is only False by default, with no annotation, may take text as well.
+_MAYBE_SWITCH = {"bool", "?"}
+#: The names of the plain types that a parameter takes, or for a dict of arguments those of each.
+Kinds = set[str] | Mapping[str, "Kinds"]
 
 
 class _Unclear(str):
@@ -31,13 +40,17 @@ class _Unclear(str):
 
 class _Loader(yaml.SafeLoader):
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
-        is_text = self.peek_event().tag == f"{_TAG}str"
+        is_tagged_text = self.peek_event().tag == f"{_TAG}str"
         node = super().compose_scalar_node(anchor)
         mark: Any = node.start_mark
-        if re.fullmatch(r"\d,0\d\d", mark.buffer[max(mark.pointer - 2, 0) : mark.pointer] + node.value):
+        # In [1,024] the comma has already ended a number, and 024 is no likely number of its own.
+        before = mark.buffer[max(mark.pointer - 2, 0) : mark.pointer]
+        if re.fullmatch(r"\d,0\d\d", before + node.value):
             raise yaml.MarkedYAMLError(None, None, "write numbers without commas in a list", mark)
-        tags = {} if is_text else {"(?i)true|false": "unclear"} if node.style else _TAGS
-        node.tag = next((_TAG + tags[form] for form in tags if re.fullmatch(form, node.value)), node.tag)
+        for form, tag in (_QUOTED_TAGS if node.style else _PLAIN_TAGS).items():
+            if not is_tagged_text and re.fullmatch(form, node.value):
+                node.tag = _TAG + tag
+                break
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -55,7 +68,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor(f"{_TAG}unclear", lambda loader, node: _Unclear(node.value))
 
 
-def _load(document: str | bytes, where: str) -> Any:
+def _parse_yaml(document: str | bytes, where: str) -> Any:
     try:
         content = yaml.load(document, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -73,7 +86,7 @@ def read_file(path: Path) -> dict:
     """The mapping in a YAML file."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise ValueError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a hyperparameter file.")
-    content = _load(path.read_bytes(), str(path))
+    content = _parse_yaml(path.read_bytes(), str(path))
     if not isinstance(content, dict) or not content:
         raise ValueError(f"{path} should hold `key: value` lines, either alone or under an env id.")
     return content
@@ -82,38 +95,49 @@ def read_file(path: Path) -> dict:
 def read_value(text: str) -> Any:
     """A value typed on the command line, read as it would be in a file."""
     # YAML would take "#ff0000" for a comment, and so for no value.
-    return text if text.startswith("#") else _load(text, repr(text))
+    return text if text.startswith("#") else _parse_yaml(text, repr(text))
 
 
-def as_meant(name: str, value: Any, types: Any) -> Any:
-    """``value`` with its text read as the numbers and switches that it stands for, lists and dicts in place.
+def kinds_of(target: Callable) -> dict[str, Kinds]:
+    """What each parameter of a function or class takes, going by its annotation and its default."""
+    found: dict[str, Kinds] = {}
+    for name, parameter in parameters(target).items():
+        text = f"{parameter.annotation} {type(parameter.default).__name__}"
+        kinds = set(re.findall(r"\b(?:bool|int|float|str)\b", text))
+        is_guess = kinds == {"bool"} and parameter.annotation is parameter.empty
+        found[name] = _MAYBE_SWITCH if is_guess else kinds
+    return found
 
-    :param types: The names of the types that the parameter takes, as text, or a mapping of such for a dict.
-    """
+
+def as_meant(name: str, value: Any, kinds: Kinds) -> Any:
+    """``value`` with text read as the numbers and switches that it stands for, lists and dicts in place."""
     if type(value) is list:
-        value[:] = [as_meant(name, item, types) for item in value]
+        value[:] = [as_meant(name, item, kinds) for item in value]
     elif type(value) is dict:
-        inner = types if isinstance(types, Mapping) else {}
-        value.update({key: as_meant(key, item, inner.get(key, "")) for key, item in value.items()})
-    if not isinstance(value, str):
-        return value
-    takes = set(re.findall(r"\b(?:bool|int|float|str)\b", types if isinstance(types, str) else ""))
-    if takes == {"str"} or not (takes or isinstance(value, _Unclear)):
-        return str(value) if isinstance(value, _Unclear) else value
-    if value.lower() in _WORDS:
-        return _WORDS[value.lower()]
+        inner = kinds if isinstance(kinds, Mapping) else {}
+        value.update({key: as_meant(key, item, inner.get(key, set())) for key, item in value.items()})
+    elif isinstance(value, str):
+        takes = kinds if isinstance(kinds, set) else set()
+        if takes != {"str"} and (takes or isinstance(value, _Unclear)):
+            return _read_scalar(name, str(value), takes)
+    return str(value) if isinstance(value, _Unclear) else value
+
+
+def _read_scalar(name: str, text: str, takes: set[str]) -> bool | int | float | str:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
     # 9.807 is a decimal, and so is 1.000 for gamma. For a count or an env's argument, 1.000 may not be.
-    decimal = ("float" in takes and name in RULES) or not (takes == {"int"} or value.endswith("00"))
-    grouped = re.fullmatch(_THOUSANDS, value)
-    for number in (int, float) if decimal or not grouped else ():
-        with suppress(ValueError):
-            return number(value)
-    if grouped or (takes and "str" not in takes and re.fullmatch(r"[-+\d.,: ]+", value)):
+    is_decimal = ("float" in takes and name in RULES) or not (takes == {"int"} or text.endswith("00"))
+    is_grouped = re.fullmatch(_THOUSANDS, text)
+    if is_decimal or not is_grouped:
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(text)
+    if is_grouped or (takes and "str" not in takes and re.fullmatch(r"[-+\d.,: ]+", text)):
         kind = "a whole number such as 50000" if takes == {"int"} else "a number such as 50000 or 2.5"
-        raise ValueError(f"{name} must be {kind}, not {value!r}, which can be read in more than one way.")
-    # A parameter that is only False by default, with no annotation, may take text as well.
-    is_switch = takes == {"bool"} and ("_empty" not in types or did_you_mean(value, _WORDS))
-    return SWITCH.check(name, value) if is_switch else str(value)
+        raise ValueError(f"{name} must be {kind}, not {text!r}, which can be read in more than one way.")
+    is_switch = takes == {"bool"} or (takes == _MAYBE_SWITCH and did_you_mean(text, _WORDS))
+    return SWITCH.check(name, text) if is_switch else text
 
 
 def evaluate(text: str) -> Any:
@@ -122,8 +146,8 @@ def evaluate(text: str) -> Any:
     It may hold literals, lists, dicts and the names of classes, and call only ``dict`` and the schedules.
     """
     try:
-        if unclear := re.search(r"(?<![\w.])([2-9]|[1-9]\d\d?)\.000\b", text):
-            raise ValueError(f"{unclear[0]} can be read in more than one way. Write it without the point.")
+        if unclear := re.search(r"(?<![\w.])(?!1\.000,)[1-9]\d{0,2}\.\d00\b", text):
+            raise ValueError(f"{unclear[0]} can be read in more than one way. Drop the point, or the zeros.")
         # Pasted text often has no-break spaces, which Python refuses.
         return _evaluate(ast.parse(re.sub(r"\s", " ", text).strip(), mode="eval").body)
     except (SyntaxError, TypeError, ValueError, RecursionError) as error:
@@ -136,9 +160,9 @@ def _evaluate(node: ast.expr) -> Any:
             return (list if isinstance(node, ast.List) else tuple)(map(_evaluate, items))
         case ast.Dict(keys, values) if None not in keys:
             return {_evaluate(k): _evaluate(v) for k, v in zip(keys, values, strict=True) if k}
-        case ast.Call(ast.Name(name), args, keywords) if name in _CALLABLE_NAMES:
-            function = dict if name == "dict" else import_object(name)
-            return function(*map(_evaluate, args), **{k.arg: _evaluate(k.value) for k in keywords})  # type: ignore[arg-type]
+        case ast.Call(ast.Name(name), args, named) if name in _CALLABLE_NAMES and all(k.arg for k in named):
+            function: Any = dict if name == "dict" else import_object(name)
+            return function(*map(_evaluate, args), **{str(k.arg): _evaluate(k.value) for k in named})
         case ast.Name() | ast.Attribute() if re.fullmatch(r"[\w.]+", ast.unparse(node)):
             if not isinstance(found := import_object(ast.unparse(node)), type):
                 raise ValueError(f"{ast.unparse(node)} is not a class.")

@@ -29,7 +29,7 @@ def find_entry(
     """
     named = source if source in [*ALGOS] else None
     source = (algo or "dddqn") if source is None else source
-    content, name = (dict(source), "the given settings") if isinstance(source, Mapping) else _read(source)
+    content, name = (dict(source), "the given settings") if isinstance(source, Mapping) else _content(source)
     # rl_zoo3's files say which algorithm they are for by their name alone.
     named = content.pop("algo", "ddqrdqn" if re.search("qr[-_]?dqn", name.lower()) else named)
     nested = [key for key, value in content.items() if isinstance(value, Mapping)]
@@ -60,7 +60,7 @@ def find_entry(
     return dict(content[key]), named, f"{name}, entry {key}"
 
 
-def _read(source: str | os.PathLike) -> tuple[dict[str, Any], str]:
+def _content(source: str | os.PathLike) -> tuple[dict[str, Any], str]:
     if isinstance(source, str) and source in PRESETS:
         return read_file(PRESETS[source]), f"preset {source}"
     path = Path(source).expanduser()

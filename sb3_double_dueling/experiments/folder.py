@@ -47,7 +47,7 @@ class StudyFolder:
         """What :meth:`save_study` wrote."""
         if not self._study_file.is_file():
             raise ValueError(f"{self.path} holds no study: it has no study.json. Choose another folder.")
-        study = _read(self._study_file, "Restore it, or choose another folder.")
+        study = _read_json(self._study_file, "Restore it, or choose another folder.")
         if not isinstance(study, dict) or "format_version" not in study:
             raise ValueError(f"{self._study_file} was not written by `ablate`. Choose another folder.")
         check_format_version(study["format_version"], FORMAT_VERSION, str(self._study_file))
@@ -103,8 +103,9 @@ class StudyFolder:
             self._failure_file(name).unlink(missing_ok=True)
 
     def records(self) -> dict[str, dict[str, Any]]:
-        mend = "Delete it, and `ablate` will repeat that run."
-        return {name: _read(self.path / "runs" / f"{name}.json", mend) for name in sorted(self.finished())}
+        remedy = "Delete it, and `ablate` will repeat that run."
+        names = sorted(self.finished())
+        return {name: _read_json(self.path / "runs" / f"{name}.json", remedy) for name in names}
 
     def failures(self) -> dict[str, str]:
         """The traceback of each planned run whose last try failed."""
@@ -115,11 +116,11 @@ class StudyFolder:
         return self.path / "failures" / f"{name}.txt"
 
 
-def _read(path: Path, mend: str) -> Any:
+def _read_json(path: Path, remedy: str) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is damaged ({error}). {mend}") from error
+        raise ValueError(f"{path} is damaged ({error}). {remedy}") from error
 
 
 def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:

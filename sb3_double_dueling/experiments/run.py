@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from sb3_double_dueling.config.hyperparams import model_arguments
 from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_still_same
 from sb3_double_dueling.experiments.folder import MEASURES, VARIANTS, run_name
 from sb3_double_dueling.experiments.metrics import Metrics
-from sb3_double_dueling.gap.measure import first_stage, measure
+from sb3_double_dueling.gap.measure import measure, stage_for_run
 
 _PACKAGES = ("sb3_double_dueling", "stable_baselines3", "torch", "gymnasium", "numpy")
 _CALIBRATION_POINTS = 200
@@ -113,9 +114,8 @@ class _Evaluator(BaseCallback):
         self.rows: list[dict[str, Any]] = []
 
     def _on_training_start(self) -> None:
-        run = self.run
-        sources = run.config.gap_envs(run.seed, run.gap_kwargs["n_streams"])
-        self.stage = self.cleanup.enter_context(first_stage(self.model, sources, run.gap_kwargs))
+        make_env = partial(self.run.config.make_env, self.run.seed)
+        self.stage = self.cleanup.enter_context(stage_for_run(self.model, make_env, self.run.gap_kwargs))
 
     def _on_step(self) -> bool:
         run = self.run

@@ -1,22 +1,25 @@
 """One measurement, from the user's arguments to the result."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
+from importlib import import_module
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
 from sb3_double_dueling.agent import Agent
-from sb3_double_dueling.common.rng import private_rngs
+from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.common.rules import FRACTION, SWITCH, Rule, count
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.gap.estimator import estimate
 from sb3_double_dueling.gap.result import N_STREAMS, GapResult
-from sb3_double_dueling.gap.stage import EnvSource, Stage
+from sb3_double_dueling.gap.stage import EnvSource, SharedStateError, Stage
 from sb3_double_dueling.gap.streams import Stream, horizon_for, play_streams
 
 _RULES = {
@@ -86,12 +89,23 @@ def open_stage(model: object, env: EnvSource, settings: dict[str, Any], rehearse
     return stage
 
 
-def first_stage(model: object, sources: Sequence[EnvSource], settings: dict[str, Any]) -> Stage:
-    """The stage of the first source that can be played while the model trains."""
-    for env in sources[:-1]:
-        with suppress(Exception):  # a simulator may refuse a second instance in any way
-            return open_stage(model, env, settings, rehearse=True)
-    return open_stage(model, sources[-1], settings, rehearse=True)
+def stage_for_run(model: object, make_env: Callable[..., VecEnv], settings: dict[str, Any]) -> Stage:
+    """The best that can be played during a run: copies of its env, new envs, or envs in other processes.
+
+    :param make_env: Takes how many envs to make, and options of ``make_vec_env``
+    """
+    with suppress(Exception):  # a copy can fail in many ways
+        return open_stage(model, None, settings, rehearse=True)
+    new = None
+    with suppress(Exception), private_rngs(0, CPU):  # some simulators allow one instance in a process
+        new = make_env(settings["n_streams"])
+    if new is not None:
+        with suppress(SharedStateError):
+            return open_stage(model, lambda: new, settings, rehearse=True)
+    # Joblib's way to start a process does not run the user's script again.
+    import_module("joblib.externals.loky")
+    workers = partial(make_env, 2, vec_env_cls=SubprocVecEnv, vec_env_kwargs={"start_method": "loky"})
+    return open_stage(model, workers, settings, rehearse=True)
 
 
 def measure(stage: Stage, settings: dict[str, Any]) -> GapResult:

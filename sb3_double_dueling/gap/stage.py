@@ -29,6 +29,10 @@ _SHARED = (
 )
 
 
+class SharedStateError(ValueError):
+    """The envs that were to be played disturb each other, or training."""
+
+
 def overlaps(first: object, second: object) -> bool:
     """Whether stepping one env would step the other."""
 
@@ -123,15 +127,13 @@ class Stage(ExitStack):
             self.model._last_obs = None  # the trial has moved it, so training must start a new episode
             is_possible &= self.model.num_timesteps >= self.model._total_timesteps
         if not (is_possible and is_local):
-            raise ValueError(_SHARED)
+            raise SharedStateError(_SHARED)
 
     def _agent(self) -> tuple[Agent, Preprocessing]:
         """Today's agent for the envs beneath the stock Vec wrappers, and all of its preprocessing."""
-        steps, inner = preprocessing_for(self.model, self._given), unprocessed(self._given)
+        steps = preprocessing_for(self.model, self._given)
         agent = self.model if isinstance(self.model, Agent) else Agent(self.model, Preprocessing())
-        agent = agent.with_preprocessing(steps - Preprocessing.of(inner))
-        agent.check_env(inner)
-        return agent, steps
+        return agent.for_env(unprocessed(self._given), steps), steps
 
     def _probed(self, indices: list[int], cleanup: ExitStack, finite_horizon: bool = False) -> VecEnv:
         """The envs at these indices, or their copies, under probes. Workers' envs come all together."""

@@ -17,7 +17,7 @@ from sb3_double_dueling.training.preprocessing import NEUTRAL, Preprocessing, ha
 _PASSIVE = (Monitor, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker, wrappers.RecordEpisodeStatistics)
 
 
-def _describe(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
     """What can be compared of a wrapper's argument: a plain value, or a function's numbers and names."""
     if inspect.isfunction(value):
         code = value.__code__
@@ -31,16 +31,13 @@ def _active_wrappers(env: gym.Env) -> list[tuple[str, dict[str, Any]]]:
     """The name and the arguments of each wrapper that could change what a step returns."""
     found = []
     for layer in layers(env)[:-1]:
-        if (
-            isinstance(layer, _PASSIVE + RENDERERS)
-            or is_time_limit(layer)
-            or type(layer).step is gym.Wrapper.step
-        ):
+        is_passive = isinstance(layer, _PASSIVE + RENDERERS) or type(layer).step is gym.Wrapper.step
+        if is_passive or is_time_limit(layer):
             continue
         stored = {name.lstrip("_"): value for name, value in vars(layer).items()}
         stored.update(stored.get("saved_kwargs", {}))
         names = [name for name in inspect.signature(type(layer).__init__).parameters if name in stored]
-        arguments = {name: _describe(stored[name]) for name in names if name not in ("env", "rank", "seed")}
+        arguments = {name: _comparable(stored[name]) for name in names if name not in ("env", "rank", "seed")}
         found.append((type(layer).__name__, arguments))
     return found
 
@@ -64,26 +61,23 @@ def check_same_wrappers(venv: VecEnv, training_env: VecEnv) -> None:
 
 
 def _vec_wrappers(venv: VecEnv) -> list[str]:
-    return [
-        type(layer).__name__
-        for layer in layers(venv)[:-1]
-        if type(layer) not in (*NEUTRAL, VecTransposeImage)
-    ]
+    kinds = map(type, layers(venv)[:-1])
+    return [kind.__name__ for kind in kinds if kind not in (*NEUTRAL, VecTransposeImage)]
 
 
 def preprocessing_for(model: Any, venv: VecEnv) -> Preprocessing:
     """The model's preprocessing, completed from ``venv`` if it has no training env to say better."""
     if (training_env := getattr(model, "env", None)) is not None:
         ours, theirs = _vec_wrappers(venv), _vec_wrappers(training_env)
-        if set(ours) - set(theirs) or _vec_wrappers(unprocessed(venv)) != _vec_wrappers(
-            unprocessed(training_env)
-        ):
+        # The agent makes up for stock wrappers that are missing, but not for those beneath a custom one.
+        fixed, expected = (_vec_wrappers(unprocessed(env)) for env in (venv, training_env))
+        if set(ours) - set(theirs) or fixed != expected:
             raise ValueError(
                 f"The evaluation env has the Vec wrappers {ours} and the training env {theirs}, so its "
                 "returns may not be in the units that Q is trained in. Wrap both alike."
             )
         return Preprocessing.of_model(model)
-    own, normalizer = Preprocessing.of(venv), unwrap_vec_normalize(venv)
+    normalizer = unwrap_vec_normalize(venv)
     try:
         steps = Preprocessing.of_model(model)
     except ValueError:  # its file lacks the statistics
@@ -95,7 +89,8 @@ def preprocessing_for(model: Any, venv: VecEnv) -> Preprocessing:
             "The evaluation env's VecNormalize has no statistics, and neither has the model. Load those of "
             "training with VecNormalize.load(path, venv)."
         )
-    return (steps | own).scaling_rewards(getattr(model, "learns_scaled_rewards", None))
+    steps = steps.completed_by(Preprocessing.of(venv))
+    return steps.scaling_rewards(getattr(model, "learns_scaled_rewards", None))
 
 
 def rewrap(base: VecEnv, template: VecEnv, steps: Preprocessing, is_in_use: bool) -> VecEnv:

@@ -57,15 +57,14 @@ class Preprocessing:
         """What a model or an agent was trained under, as far as its env or its file tells."""
         return getattr(model, "preprocessing", None) or cls.of(model.env)
 
-    def __or__(self, other: "Preprocessing") -> "Preprocessing":
+    def completed_by(self, other: "Preprocessing") -> "Preprocessing":
         """These steps, and those of ``other`` that are not among them."""
         return Preprocessing(**other._steps() | self._steps())
 
-    def __sub__(self, done: "Preprocessing") -> "Preprocessing":
-        """The steps that are left after ``done``."""
-        return Preprocessing(
-            **{name: step for name, step in self._steps().items() if name not in done._steps()}
-        )
+    def after(self, env: VecEnv) -> "Preprocessing":
+        """The steps that are left to do with what ``env`` gives."""
+        done = Preprocessing.of(env)._steps()
+        return Preprocessing(**{name: step for name, step in self._steps().items() if name not in done})
 
     def _steps(self) -> dict[str, Any]:
         return {name: step for name, step in vars(self).items() if step not in (None, 1, [], {})}

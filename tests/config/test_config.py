@@ -10,7 +10,7 @@ import yaml
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_double_dueling.cli.options import add_config_arguments, config_from_arguments
+from sb3_double_dueling.cli.arguments import add_config_arguments, config_from_arguments
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.describe import describe
 from sb3_double_dueling.config.hyperparams import model_arguments

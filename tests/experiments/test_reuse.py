@@ -225,3 +225,11 @@ def test_a_study_measures_a_shared_simulator_in_other_processes(study):
     results = study(Lift, evaluations=3, metrics=Floors)
     assert results.metrics["value"].tolist() == [1, 2, 3, 4, 0, 1, 2, 3]
     assert results.evaluations["score"].tolist() == [5] * 3
+
+
+def test_a_bug_in_the_env_is_reported_with_its_own_line(study):
+    class Buggy(Shop):
+        def step(self, action):
+            return {}["price"]
+
+    assert 'return {}["price"]' in study(Buggy).failures["dqn_seed0"]

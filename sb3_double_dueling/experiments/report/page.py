@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import shlex
 from importlib.resources import files
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def write_report(results: Results) -> Path:
     page = template.render(helpers, results=results, notes=notes.values())
     write_text(results.path / "report.html", page)
     return results.path / "report.html"
+
+
+def closing_words(results: Results) -> str:
+    """The verdicts, and where to look for more."""
+    report, curves = results.path / "report.html", shlex.quote(str(results.path / "tensorboard"))
+    return f"{verdict.summary(results)}\n\nReport: {report}\nCurves: tensorboard --logdir {curves}"
 
 
 def write_events(folder: Path, name: str, record: dict) -> None:
