@@ -106,6 +106,8 @@ class ValueNetwork(SavedAlone):
     activation_fn: type[nn.Module]
     features_dim: int
     net_arch: list[int]
+    #: Only with one of the two ``normalize_*`` options.
+    scaler: Scaler
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = NetworkOptions.pop(kwargs)
@@ -115,7 +117,8 @@ class ValueNetwork(SavedAlone):
             isinstance(part, spaces.Box) and not part.shape for part in by_key(space).values()
         )
         scales = (options.normalize_observations, options.normalize_rewards)
-        self.scaler = Scaler(space, *scales) if any(scales) else None
+        if any(scales):
+            self.scaler = Scaler(space, *scales)
         if any(map(nn.parameter.is_lazy, self.parameters())):  # give lazy layers their sizes
             self.eval()(self.obs_to_tensor(deepcopy(space).sample())[0])
             self.train()
@@ -138,9 +141,8 @@ class ValueNetwork(SavedAlone):
         # Splitting anything else, such as concatenated inputs, would hide a part from each stream.
         weighted = [layer for layer in self.features_extractor.modules() if hasattr(layer, "weight")]
         weighted = [layer for layer in weighted if getattr(layer.weight, "ndim", 0) > 1]
-        return bool(
-            self.net_arch or (weighted and getattr(weighted[-1], "out_features", 0) == self.features_dim)
-        )
+        width = getattr(weighted[-1], "out_features", 0) if weighted else 0
+        return bool(self.net_arch) or width == self.features_dim
 
     def _dueling_head(self, stream_arch: Sequence[int] | None, trunk_grad_scale: float) -> DuelingHead:
         n_outputs, width = self.layers[-1].weight.shape  # type: ignore[misc]
@@ -150,9 +152,8 @@ class ValueNetwork(SavedAlone):
         stream = min(width, MIN_STREAM_WIDTH)
         if not stream_arch and self.net_arch and width < 2 * stream and not self.options.match_parameters:
             self.layers[-3] = nn.Linear(self.layers[-3].in_features, 2 * stream)  # type: ignore[arg-type]
-            return DuelingHead(
-                nn.Linear(stream, n_atoms), nn.Linear(stream, n_outputs), n_atoms, (stream, stream)
-            )
+            value, advantage = nn.Linear(stream, n_atoms), nn.Linear(stream, n_outputs)
+            return DuelingHead(value, advantage, n_atoms, split=(stream, stream))
         if not stream_arch and width > 1 and self._ends_in_dense_layer():
             # A unit given to V saves a weight per action, which adds up where the read-out is large.
             spare = PARAMETER_TOLERANCE * sum(parameter.numel() for parameter in self.parameters())
@@ -165,14 +166,13 @@ class ValueNetwork(SavedAlone):
                 width = self.features_dim = extractor._features_dim = extractor.linear[0].in_features
                 extractor.linear = nn.Identity()
         hidden = list(stream_arch or FALLBACK_STREAM_ARCH)
-        streams = [
-            nn.Sequential(*create_mlp(width, n, hidden, self.activation_fn)) for n in (n_atoms, n_outputs)
-        ]
-        return DuelingHead(streams[0], streams[1], n_atoms, trunk_grad_scale=trunk_grad_scale)
+        value_stream = nn.Sequential(*create_mlp(width, n_atoms, hidden, self.activation_fn))
+        advantage_stream = nn.Sequential(*create_mlp(width, n_outputs, hidden, self.activation_fn))
+        return DuelingHead(value_stream, advantage_stream, n_atoms, trunk_grad_scale=trunk_grad_scale)
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         if self.options.normalize_observations:
-            obs = self.scaler(obs)  # type: ignore[misc]
+            obs = self.scaler(obs)
         if self._adapts_observations:
             obs = _as_sb3_expects(obs, self.observation_space)
         if th.is_grad_enabled() and type(features_extractor) is NatureCNN:

@@ -4,6 +4,7 @@ from typing import Any
 
 from gymnasium import spaces
 from sb3_contrib.qrdqn import policies as qrdqn_policies
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
@@ -42,27 +43,31 @@ class ValuePolicy(SavedAlone):
         if is_cnn and not args and kwargs.get("net_arch") is None:
             kwargs["net_arch"] = []  # each ends in a dense layer
         super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
-        nets = [net for net in self.children() if isinstance(net, ValueNetwork)]
+        nets = [net for net in self.children() if isinstance(net, ValueNetwork) and hasattr(net, "scaler")]
         for target in nets[1:]:
             target.scaler = nets[0].scaler  # both must work in the same units
+
+    @staticmethod
+    def takes_normalized_images(kwargs: dict[str, Any]) -> bool:
+        """Whether these arguments make SB3 count any Box of three axes as an image."""
+        options = kwargs.get("features_extractor_kwargs") or {}
+        return options.get("normalized_image", not kwargs.get("normalize_images", True))
 
     def _with_default_extractor(self, space: spaces.Space, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Choose another CNN where the stock extractor would crash."""
         options = kwargs.get("features_extractor_kwargs") or {}
-        normalized = options.get("normalized_image", not kwargs.get("normalize_images", True))
-        stock = self._stock_extractor
+        stock, normalized = self._stock_extractor, self.takes_normalized_images(kwargs)
         if stock is NatureCNN and not fits_nature_cnn(space, normalized):
             options = {key: value for key, value in options.items() if key != "normalized_image"}
             cnn = extractors.NatureCNN if extractors.is_large_float_image(space) else SmallCNN
-            return kwargs | {"features_extractor_class": cnn, "features_extractor_kwargs": options}
+            return dict(kwargs, features_extractor_class=cnn, features_extractor_kwargs=options)
         if stock is CombinedExtractor and isinstance(space, spaces.Dict):
             images = [part for part in space.values() if is_image_space(part, normalized_image=normalized)]
             if not all(fits_nature_cnn(image, normalized) for image in images):
                 options = options | {"normalized_image": normalized}
-                return kwargs | {
-                    "features_extractor_class": MultiInputExtractor,
-                    "features_extractor_kwargs": options,
-                }
+                return dict(
+                    kwargs, features_extractor_class=MultiInputExtractor, features_extractor_kwargs=options
+                )
         return kwargs
 
     def _network_arguments(self) -> dict[str, Any]:
@@ -116,3 +121,16 @@ COUNTERPARTS: dict[type, type[ValuePolicy]] = {
     qrdqn_policies.CnnPolicy: QuantileCnnPolicy,
     qrdqn_policies.MultiInputPolicy: QuantileMultiInputPolicy,
 }
+_STOCK = (
+    dqn_policies.DQNPolicy,
+    dqn_policies.QNetwork,
+    qrdqn_policies.QRDQNPolicy,
+    qrdqn_policies.QuantileNetwork,
+)
+_GREEDY = (BasePolicy.predict, ValueNetwork._predict, *(owner._predict for owner in _STOCK))
+
+
+def is_greedy(policy: BasePolicy, net: ValueNetwork) -> bool:
+    """Whether no override in the policy or its network chooses another action than the best."""
+    methods = (policy.predict, policy._predict, getattr(net, "_predict", None))
+    return all(getattr(method, "__func__", None) in _GREEDY for method in methods)

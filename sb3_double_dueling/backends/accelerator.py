@@ -128,9 +128,8 @@ class Accelerator:
 
         arguments = [for_each(partial(th.clone, memory_format=th.contiguous_format), x) for x in arguments]
         function(*arguments)  # it may note what its outputs mean, or set itself up
-        program = _PROGRAMS.get(key) or compile_function(
-            partial(function, *arguments), leaves(*arguments) + state
-        )
+        inputs = leaves(*arguments) + state
+        program = _PROGRAMS.get(key) or compile_function(partial(function, *arguments), inputs)
         return _PROGRAMS.setdefault(key, program) if is_known else program
 
     def _fall_back(self, reason: str) -> None:

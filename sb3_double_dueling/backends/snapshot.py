@@ -2,30 +2,24 @@
 
 import inspect
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch as th
 from torch import nn
 
-# Their forward passes depend on nothing but their attributes.
-_KNOWN_PACKAGES = ("torch", "stable_baselines3", "sb3_contrib", "sb3_double_dueling")
-_MODELESS = (
-    *(
-        nn.Linear,
-        nn.Conv2d,
-        nn.LayerNorm,
-        nn.Flatten,
-        nn.Identity,
-        nn.Sequential,
-        nn.ModuleDict,
-        nn.ModuleList,
-    ),
-    *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh),
-)
+# Their forward passes depend on nothing but their attributes, and none of their code edits a network.
+_KNOWN_PACKAGES = ("torch", "gymnasium", "ale_py", "stable_baselines3", "sb3_contrib", "sb3_double_dueling")
+_CONTAINERS = (nn.Sequential, nn.ModuleDict, nn.ModuleList)
+_ACTIVATIONS = (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh)
+_MODELESS = {nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Flatten, nn.Identity, *_CONTAINERS, *_ACTIVATIONS}
 _BOOKKEEPING = frozenset(vars(nn.Module()))
+_IS_TRAINED = attrgetter("requires_grad")
+_HOOKS, _LATE_HOOKS = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 
-def _is_known(code: Any) -> bool:
+def is_known(code: object) -> bool:
+    """Whether a class, a function or an object's class comes from a package whose ways are known."""
     return str(getattr(code, "__module__", None)).partition(".")[0] in _KNOWN_PACKAGES
 
 
@@ -43,16 +37,19 @@ def hooks(kind: type, *owners: object) -> list[dict[Any, Any]]:
 class Snapshot:
     """SB3 lets any code edit a model's layers and optimizer, so one comparison tells whether it did."""
 
-    def __init__(self, roots: Sequence[nn.Module]) -> None:
+    def __init__(self, roots: Sequence[nn.Module], optimizer: th.optim.Optimizer | None = None) -> None:
         self._modules = [module for root in roots for module in root.modules()]
         self._hooks = hooks(nn.Module, *self._modules)
-        self._optimizers: list[th.optim.Optimizer] = []
+        self._optimizer = optimizer
+        self._optimizer_hooks = hooks(th.optim.Optimizer, optimizer) if optimizer else []
+        # So that no id is reused.
+        self._held = [dict(state) for state in optimizer.state.values()] if optimizer else []
         self._hookable: list[th.Tensor] = []
         self._dicts = [
             part
             for module in self._modules
             for part in (vars(module), *vars(module).values())
-            if isinstance(part, dict) and part
+            if isinstance(part, dict) and (part or (part is module._modules and type(module) in _CONTAINERS))
         ]
         self._copies = [dict(part) for part in self._dicts]
         found = dict.fromkeys(value for part in self._dicts for value in part.values() if th.is_tensor(value))
@@ -63,36 +60,22 @@ class Snapshot:
         self._memory = [tensor.detach() for tensor in self._dense]
         self._seen = self._look()
 
-    def add(self, optimizer: th.optim.Optimizer) -> None:
-        """Cover an optimizer too, whose work is done in its place."""
-        self._optimizers.append(optimizer)
-        self._hooks += hooks(th.optim.Optimizer, optimizer)
-        self._held = [dict(state) for state in optimizer.state.values()]  # so that no id is reused
-        self._seen = self._look()
-
-    def _look(self) -> tuple[Any, ...]:
-        return (
-            [(tensor.data_ptr(), tensor.requires_grad) for tensor in self._dense],
-            [dict(group, lr=None, params=None) for each in self._optimizers for group in each.param_groups],
-            [
-                id(part)
-                for each in self._optimizers
-                for state in each.state.values()
-                for part in state.values()
-            ],
-            ["step" in vars(each) for each in self._optimizers],
-            self._has_hooks(),
-            th.get_num_threads(),
-        )
+    def _look(self) -> list[Any]:
+        seen: list[Any] = [list(map(th.Tensor.data_ptr, self._dense)), list(map(_IS_TRAINED, self._dense))]
+        if (optimizer := self._optimizer) is not None:
+            seen += [
+                dict(group, lr=None, params=[*map(id, group["params"])]) for group in optimizer.param_groups
+            ]
+            seen.append([id(part) for state in optimizer.state.values() for part in state.values()])
+            seen += ["step" in vars(optimizer), any(self._optimizer_hooks)]
+        return [*seen, self._has_hooks(), th.get_num_threads()]
 
     def _has_hooks(self) -> bool:
-        return any(self._hooks) or any(
-            tensor._backward_hooks or tensor._post_accumulate_grad_hooks for tensor in self._hookable
-        )
+        return any(self._hooks) or any(map(_HOOKS, self._hookable)) or any(map(_LATE_HOOKS, self._hookable))
 
     def moved(self) -> bool:
         """A quick part of :meth:`changed`: whether the weights were put in other memory."""
-        return self._dense[0].data_ptr() != self._seen[0][0][0]
+        return self._dense[0].data_ptr() != self._seen[0][0]
 
     def changed(self) -> bool:
         try:
@@ -115,21 +98,18 @@ class Snapshot:
         """The name of a module whose code is not known, and so may read state that a capture would fix."""
         for module in self._modules:
             # Some of torch's layers take a function. SB3's activation_fn only builds layers.
-            called = [
-                part for name, part in _settings(module).items() if callable(part) and name != "activation_fn"
-            ]
-            if not all(map(_is_known, [type(module), module.forward, *called])):
+            called = filter(callable, (_settings(module) | {"activation_fn": None}).values())
+            if not all(map(is_known, [type(module), module.forward, *called])):
                 return type(module).__name__
         return None
 
     def has_modes(self) -> bool:
         """Whether a layer might act otherwise in training mode. Of the known packages, only torch's do."""
         kinds = [type(module) for module in self._modules if type(module).__module__.startswith("torch")]
-        return self._has_hooks() or self.custom_code() is not None or not set(kinds) <= set(_MODELESS)
+        return self._has_hooks() or self.custom_code() is not None or not set(kinds) <= _MODELESS
 
     def description(self) -> Hashable:
         """Equal for modules of known code that compute the same function of their tensors."""
         layers = [(type(module), repr(_settings(module)), *module._modules) for module in self._modules]
-        return *layers, *[
-            (part.shape, part.stride(), part.dtype, part.requires_grad) for part in self.tensors
-        ]
+        layouts = [(part.shape, part.stride(), part.dtype, part.requires_grad) for part in self.tensors]
+        return *layers, *layouts

@@ -251,8 +251,10 @@ class TransitionBuffer(ReplayBuffer):
         for done in range(0, count, at_once):
             n_batches = min(at_once, count - done)
             gathered = self._batch(rng.randint(0, self._n_filled(), n_batches * batch_size), env)
-            parts = (_split(part, batch_size) for part in gathered)
-            yield from (map(Batch, *parts) if n_batches > 1 else (gathered,))
+            if n_batches == 1:
+                yield gathered
+            else:
+                yield from map(Batch, *(_split(part, batch_size) for part in gathered))
 
     def prioritized_batch(
         self,

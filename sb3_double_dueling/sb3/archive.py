@@ -1,6 +1,7 @@
 """The zip file of a model or a checkpoint: SB3's own, with a header and more entries."""
 
 import base64
+import io
 import json
 import pickle
 import platform
@@ -14,13 +15,13 @@ from typing import IO, Any, NoReturn
 import cloudpickle
 from stable_baselines3.common.save_util import json_to_data
 
-from sb3_double_dueling.common.files import PathOrFile, check_format_version, open_to_load
+from sb3_double_dueling.common.files import PathOrFile, check_format_version, open_to_load, open_to_save
 from sb3_double_dueling.training.preprocessing import Preprocessing
 
 FORMAT_VERSION = 2
 _HEADER, _STATISTICS = "sb3_double_dueling.json", "vecnormalize.pkl"
-_PICKLES = ("run", "replay_buffer")
 _OWN = ("data", "system_info.txt", "_stable_baselines3_version", _HEADER, _STATISTICS)
+_PICKLES = ("run.pkl", "replay_buffer.pkl")
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,36 @@ class Unreadable:
     name: str
     python: str
 
-    def __call__(self, *_: Any) -> NoReturn:
-        raise ValueError(
+    def error(self) -> ValueError:
+        return ValueError(
             f"The model's {self.name} holds code that Python {self.python} compiled, and this is Python "
             f"{platform.python_version()}. Give it again: load(path, custom_objects={{{self.name!r}: ...}})."
         )
 
+    def __call__(self, *_: Any) -> NoReturn:
+        raise self.error()
 
-def add_entries(
-    file: IO[bytes], preprocessing: Preprocessing, attachments: dict[str, bytes], pickles: dict[str, Any]
+
+@contextmanager
+def writing(
+    path: PathOrFile,
+    suffix: str,
+    steps: Preprocessing,
+    attachments: dict[str, bytes],
+    pickles: dict[str, Any],
+) -> Iterator[Any]:
+    """Give a file for SB3 to write its zip to, and then add our entries."""
+    with open_to_save(path, suffix) as target:
+        file = target if target.readable() and target.seekable() else io.BytesIO()  # adding means reading
+        yield file
+        _add_entries(file, asdict(steps), attachments, pickles)
+        if file is not target:
+            target.write(file.getbuffer())
+
+
+def _add_entries(
+    file: IO[bytes], steps: dict, attachments: dict[str, bytes], pickles: dict[str, Any]
 ) -> None:
-    """Add to the zip that SB3 wrote."""
-    steps = asdict(preprocessing)
     with zipfile.ZipFile(file, "a") as archive:
         if statistics := steps.pop("statistics"):
             archive.writestr(_STATISTICS, statistics)
@@ -96,22 +115,22 @@ class Archive:
 
     def unreadable(self) -> dict[str, Unreadable]:
         """The attributes that cloudpickle stored with their bytecode, if that is another Python's."""
-        pickled = {
-            name: part.get(":serialized:", "") for name, part in self.data.items() if isinstance(part, dict)
+        return {
+            name: Unreadable(name, self._python)
+            for name, part in self.data.items()
+            if isinstance(part, dict)
+            and self._has_foreign_code(base64.b64decode(part.get(":serialized:", "")))
         }
-        names = [
-            name
-            for name, text in pickled.items()
-            if self._is_foreign and b"CodeType" in base64.b64decode(text)
-        ]
-        return {name: Unreadable(name, self._python) for name in names}
+
+    def _has_foreign_code(self, pickled: bytes) -> bool:
+        return self._is_foreign and b"CodeType" in pickled
 
     def attribute(self, name: str, replacements: dict[str, Any]) -> Any:
-        return json_to_data(json.dumps({name: self.data[name]}), replacements).get(name)
+        return json_to_data(json.dumps({name: self.data.get(name)}), replacements).get(name)
 
     def preprocessing(self) -> Preprocessing:
         statistics = self._read(_STATISTICS)
-        if statistics and self._is_foreign and b"CodeType" in statistics:
+        if statistics and self._has_foreign_code(statistics):
             statistics = None
         # Version 1 has a frame stack only among the settings that the train command added.
         settings = json.loads(self._read("config.json") or "{}") if self.version == 1 else {}
@@ -120,23 +139,17 @@ class Archive:
 
     def attachments(self) -> dict[str, bytes]:
         """The entries that other code added."""
-        own = [*_OWN, *(f"{name}.pkl" for name in _PICKLES)]
-        return {
-            name: self._zip.read(name)
-            for name in self._names
-            if name not in own and not name.endswith(".pth")
-        }
+        names = [name for name in self._names if name not in _OWN + _PICKLES and not name.endswith(".pth")]
+        return {name: self._zip.read(name) for name in names}
 
     def unpickled(self, name: str) -> Any:
-        """One of the pickles of :func:`add_entries`."""
+        """One of the pickles of :func:`writing`."""
         is_foreign, python = self._is_foreign, self._python
 
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, attribute: str) -> Any:
                 if is_foreign and attribute == "_make_function":
-                    raise ValueError(
-                        f"The checkpoint's {name} holds code of Python {python}. Resume it with that."
-                    )
+                    raise ValueError(f"The checkpoint holds code of Python {python}. Resume it with that.")
                 return super().find_class(module, attribute)
 
         with self._zip.open(f"{name}.pkl") as entry:

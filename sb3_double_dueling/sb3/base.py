@@ -4,39 +4,37 @@ import inspect
 import math
 import pickle
 import warnings
-from collections.abc import Iterable
-from copy import deepcopy
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from copy import copy, deepcopy
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from sb3_contrib.qrdqn.policies import QRDQNPolicy, QuantileNetwork
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
-from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 
 from sb3_double_dueling import td
 from sb3_double_dueling.agent import Agent
-from sb3_double_dueling.backends import Backend, has_bfloat16
+from sb3_double_dueling.backends import Backend, has_bfloat16, training_here
 from sb3_double_dueling.common.files import PathOrFile, open_to_load, open_to_save
 from sb3_double_dueling.common.rules import count, number
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.common.trees import Arrays, leaves
 from sb3_double_dueling.networks import ValueNetwork
+from sb3_double_dueling.policies import COUNTERPARTS, is_greedy
 from sb3_double_dueling.replay import batches, end_episodes
-from sb3_double_dueling.sb3 import building, checks, saving
-from sb3_double_dueling.sb3.archive import Unreadable, opened
+from sb3_double_dueling.sb3 import buffers, checks, saving
+from sb3_double_dueling.sb3.archive import Unreadable, opened, writing
 from sb3_double_dueling.sb3.env_state import EnvState
-from sb3_double_dueling.sb3.loop import Loop
-from sb3_double_dueling.schedules import DefaultExploration
+from sb3_double_dueling.sb3.loop import Loop, start_counting
 from sb3_double_dueling.training.collector import Collector, Step, fit_statistics
 from sb3_double_dueling.training.learner import Learner, greedy, running_statistics
 from sb3_double_dueling.training.masks import as_masks
@@ -50,21 +48,10 @@ Model = TypeVar("Model", bound="DoubleDuelingBase")
 _WATCHED = (*RULES, "replay_buffer", "objective")
 #: Attributes that are rebuilt on loading, or that the file holds in entries of their own.
 _NOT_SAVED = [
-    *("learner", "collector", "attachments", "saved_preprocessing", "seeds_next_run", "lr_schedule"),
-    *(
-        "_loop",
-        "_env_state",
-        "_settings",
-        "_is_dirty",
-        "_sized_buffer",
-        "batch_norm_stats",
-        "batch_norm_stats_target",
-    ),
+    *("learner", "collector", "attachments", "lr_schedule", "batch_norm_stats", "batch_norm_stats_target"),
+    *("_loop", "_env_state", "_settings", "_is_dirty", "_sized_buffer", "_recorded", "_seeds_next_run"),
+    "_acts_directly",
 ]
-_GREEDY_METHODS = (
-    BasePolicy.predict,
-    *(owner._predict for owner in (DQNPolicy, QRDQNPolicy, QNetwork, QuantileNetwork, ValueNetwork)),
-)
 _TD = td.Objective()
 
 
@@ -104,39 +91,46 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     action_masking: bool
     exploration_rate: float
     target_update_interval: int
-    exploration_schedule: Any
     _n_calls: int
     _is_dirty: bool
-    _sized_buffer: ReplayBuffer | None
     #: Whether it was trained under that wrapper, and whether that scaled the last update's rewards.
-    trained_with_vec_normalize, learns_scaled_rewards = False, None
+    trained_with_vec_normalize = False
+    learns_scaled_rewards: bool | None = None
     #: Whether ``learn`` first seeds the generators, which ``load`` leaves alone.
-    seeds_next_run = False
+    _seeds_next_run = False
     _is_offline = False
+    #: Whether acting may skip ``predict``, whose checks an env's observations do not need.
+    _acts_directly = False
+    _loop: Loop | None = None
+    _env_state: EnvState | None = None
 
-    def _initialize(self, stock_class: type, arguments: dict[str, Any]) -> None:
+    def _initialize(self, stock_class: Any, arguments: dict[str, Any]) -> None:
         """Give the stock class's constructor its arguments, and keep the others as attributes."""
         self.learner, self.collector, self._tb_log_name = Learner(), Collector(), type(self).__name__
         #: Further entries of the model's file, by name.
         self.attachments: dict[str, bytes] = {}
-        self.saved_preprocessing = Preprocessing()
-        self._env_state: EnvState | None = None
+        self._recorded = Preprocessing()  # by that file
         stock = {name: arguments[name] for name in inspect.signature(stock_class).parameters}
-        stock |= {
-            name: building.copy_containers(stock[name]) for name in ("policy_kwargs", "replay_buffer_kwargs")
-        }
+        for name in ("policy_kwargs", "replay_buffer_kwargs"):
+            stock[name] = checks.copy_containers(stock[name])
         if isinstance(stock["policy"], str):
             check_names([stock["policy"]], self.policy_aliases, "policy")
         env = None if stock["env"] is None else checks.checked_env(stock["env"])
-        stock_class.__init__(self, **stock | {"env": env, "_init_setup_model": False})  # type: ignore[misc]
+        stock_class.__init__(self, **stock | {"env": env, "_init_setup_model": False})
         vars(self).update({name: arguments[name] for name in [*RULES, "objective"]})
         if arguments["_init_setup_model"]:
             checks.check_images(self._vec_normalize_env, self.policy_kwargs)
             self._setup_model()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loop": None, "_acts_directly": False}  # a copy is not part of the run
+
     def _distance(self) -> td.Loss:
         """The loss between predictions and targets."""
         raise NotImplementedError
+
+    def _nets(self) -> tuple[ValueNetwork, ValueNetwork]:
+        return getattr(self.policy, self._net_name), getattr(self.policy, f"{self._net_name}_target")
 
     def _setup_model(self) -> None:
         for name in {"_last_obs", "_last_original_obs"} & vars(self).keys():  # SB3's load writes to __dict__
@@ -144,25 +138,31 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self._settings = self._read_settings()
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        self.policy = building.build_policy(self)
+        checks.check_policy_class(self.policy_class, self._has_quantiles)
+        if not (self.dueling or self.noisy):
+            self.policy_class = COUNTERPARTS.get(self.policy_class, self.policy_class)
+        both = self.observation_space, self.action_space
+        options = checks.policy_options(self.policy_class, self.policy_kwargs, self._settings, *both)
+        rate = (lambda _: 0.0) if isinstance(self.learning_rate, Unreadable) else self.lr_schedule
+        self.policy = self.policy_class(*both, rate, **options).to(self.device)
+        self.policy.set_training_mode(False)
         self._create_aliases()  # type: ignore[attr-defined]
         self.batch_norm_stats, self.batch_norm_stats_target = map(running_statistics, self._nets())
-        self._sized_buffer, self._loop = None, Loop(self)
-        self.apply_settings(again=True)
+        self._sized_buffer: ReplayBuffer | None = None
+        self._is_dirty = True
+        self._current_settings()
         if self.env is not None:
-            self.follow_env()
+            self._follow_env()
 
     def _read_settings(self) -> Settings:
         settings = Settings(**{name: getattr(self, name) for name in RULES})
         vars(self).update(vars(settings))
         return settings
 
-    def apply_settings(self, again: bool = False) -> Settings:
-        """Check and take up the attributes that were set since the last call, or else ``again`` all."""
-        if not (self._is_dirty or again):
+    def _current_settings(self) -> Settings:
+        """The settings, after checking and taking up any attribute that was set since the last call."""
+        if not self._is_dirty:
             return self._settings
-        if self.exploration_schedule is None or type(self.exploration_schedule) is DefaultExploration:
-            self.exploration_schedule = self._read_settings().default_exploration()
         before, settings = self._settings, self._read_settings()
         checks.check_settings(settings, self.objective, self.n_envs)
         checks.check_network(self._nets()[0], settings, self.policy_class.__name__)
@@ -171,73 +171,53 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             self._setup_lr_schedule()
         if settings.action_masking > before.action_masking:
             self.collector.rollout.needs_reset = True  # a mask in an earlier step's info is gone
-        if self.replay_buffer is None:
-            self.replay_buffer = building.build_buffer(self)
-        if self.replay_buffer is not None:
-            resize = settings.buffer_size != before.buffer_size and self.replay_buffer is self._sized_buffer
-            self._sized_buffer = self.replay_buffer = building.fitted_buffer(
-                self.replay_buffer, settings, resize
-            )
-        self._settings, self._is_dirty = settings, False
+        buffer = buffers.build(self) if self.replay_buffer is None else self.replay_buffer
+        if buffer is not None:
+            resize = settings.buffer_size != before.buffer_size and buffer is self._sized_buffer
+            self._sized_buffer = self.replay_buffer = buffers.fitted(buffer, settings, resize)
+        self._settings = settings
+        # A subclass's own property or default hides a change, so its settings are always read again.
+        self._is_dirty = not all(isinstance(getattr(type(self), name), _Watched) for name in _WATCHED)
         return settings
 
-    def _nets(self) -> tuple[ValueNetwork, ValueNetwork]:
-        return getattr(self.policy, self._net_name), getattr(self.policy, f"{self._net_name}_target")
-
-    def follow_env(self) -> EnvState:
+    def _follow_env(self) -> EnvState:
         """Have the collector step the model's env, and give what follows that env's state."""
         if self.env is None:
             raise ValueError("This model has no env to learn from. Pass one to load(), or call set_env().")
+        self.collector.use(self.env)
         if self._env_state is None or self._env_state.env is not self.env:
-            self.collector.use(self.env)
-            self._env_state = EnvState(self.env)
+            self._env_state = EnvState(self.env, [self, self.policy, *self._nets()])
         return self._env_state
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As SB3's. The env gets the frame stack and the ``VecNormalize`` statistics that it lacks."""
         if force_reset:
-            self._loop.finish_step(self.replay_buffer, None)
-        super().set_env(
-            saving.with_wrappers(env, self.known_preprocessing(), self.observation_space), force_reset
-        )
+            Loop(self, self.collector, self._current_settings).finish_step(self.replay_buffer, None)
+        super().set_env(saving.with_wrappers(env, self._wrappers(), self.observation_space), force_reset)
+        self._follow_env()
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
-        self.seeds_next_run = False
+        self._seeds_next_run = False
 
     @property
     def backend(self) -> Backend:
         """Which way the updates run (``name``), and why (``reason``)."""
         return self.learner.backend
 
-    def known_preprocessing(self) -> Preprocessing:
-        """What the Vec wrappers of the env do, or else those that the model's file recorded."""
-        return self.saved_preprocessing if self.env is None else Preprocessing.of(self.env)
+    def _wrappers(self) -> Preprocessing:
+        return self._recorded if self.env is None else Preprocessing.of(self.env)
 
     @property
     def preprocessing(self) -> Preprocessing:
         """What must be done to an env's observations and rewards to give those that the model learnt from."""
-        found = self.known_preprocessing()
-        if found.statistics is None and self.trained_with_vec_normalize:
-            raise ValueError(
-                "This model was trained with VecNormalize, and its file has no statistics. Load it with an "
-                "env that has them: VecNormalize.load(file, env), or load_checkpoint for a checkpoint."
-            )
+        found = self._wrappers()
+        checks.check_statistics(self.trained_with_vec_normalize, found)
         return found.scaling_rewards(self.learns_scaled_rewards)
 
     def agent(self) -> Agent:
         """A frozen copy of the greedy policy, which takes raw observations and can be exported."""
         return Agent(self)
-
-    def predicts_as_built(self) -> bool:
-        """Whether nothing overrides the choice of action, in the model or in its policy."""
-        return (
-            getattr(self.predict, "__func__", None) is DoubleDuelingBase.predict and self._policy_is_greedy()
-        )
-
-    def _policy_is_greedy(self) -> bool:
-        methods = (self.policy.predict, self.policy._predict, getattr(self._nets()[0], "_predict", None))
-        return all(getattr(method, "__func__", None) in _GREEDY_METHODS for method in methods)
 
     def _tensors(self, observation: Arrays) -> tuple[ValueNetwork, Any, bool]:
         if isinstance(observation, tuple) and isinstance(observation[-1], dict):
@@ -263,19 +243,14 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         masks = as_masks(action_masks, n_states, int(space.n), required=self.action_masking)
 
         def choose() -> np.ndarray:
-            if masks is None and not self._policy_is_greedy():
+            if masks is None and not is_greedy(self.policy, net):
                 return self.policy.predict(observation, deterministic=deterministic)[0].reshape(n_states)
             legal = None if masks is None else th.as_tensor(masks, device=self.device)
-            return (
-                greedy(th.no_grad, net, self.noisy and not deterministic, tensors, legal).numpy(force=True)
-                + space.start
-            )
+            columns = greedy(th.no_grad, net, self.noisy and not deterministic, tensors, legal)
+            return columns.numpy(force=True) + space.start
 
-        actions = (
-            choose()
-            if deterministic
-            else self.collector.explore(space, self.exploration_rate, choose, n_states, masks)
-        )
+        explore = partial(self.collector.explore, space, self.exploration_rate, choose, n_states, masks)
+        actions = choose() if deterministic else explore()
         return (actions if is_batch else actions.squeeze(axis=0)), state
 
     def q_values(self, observation: Arrays) -> np.ndarray:
@@ -295,9 +270,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         :return: V of shape () or (batch,), and A shaped like :meth:`q_values`.
         """
         if not self.dueling:
-            raise ValueError(
-                "This model has no V and A, because it was built with dueling=False. Use q_values()."
-            )
+            raise ValueError("This model has no V and A, as it was built with dueling=False. Use q_values().")
         # A has mean 0, so Q's mean is V: no second path through the network is needed.
         q_values = self.q_values(observation)
         value = q_values.mean(axis=-1)
@@ -315,9 +288,8 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         """Train. The arguments are SB3's, but none is required. The log is named after the class."""
         number(0).check("total_timesteps", total_timesteps)
         self._tb_log_name, self._is_offline = tb_log_name or type(self).__name__, False
-        return self._run(
-            total_timesteps, callback, log_interval, reset_num_timesteps, progress_bar, is_new=True
-        )
+        self._plan(total_timesteps, reset_num_timesteps)
+        return self._run(total_timesteps, callback, log_interval, reset_num_timesteps, progress_bar)
 
     def learn_offline(
         self: Model,
@@ -333,18 +305,22 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         Each update counts as one step, for schedules, callbacks, the log and ``target_update_interval``.
         """
         n_updates = count(0).check("n_updates", n_updates)
+        if self.action_masking:
+            buffers.check_masks(self.replay_buffer, "The replay buffer")
         self._tb_log_name, self._is_offline = tb_log_name or type(self).__name__, True
-        return self._run(n_updates, callback, log_interval, reset_num_timesteps, progress_bar, is_new=True)
+        self._plan(n_updates, reset_num_timesteps)
+        return self._run(n_updates, callback, log_interval, reset_num_timesteps, progress_bar)
 
     def resume(
         self: Model,
         callback: MaybeCallback = None,
-        log_interval: int | None = None,
+        log_interval: int | Literal["auto"] | None = "auto",
         progress_bar: bool = False,
     ) -> Model:
         """Finish what the last ``learn`` or ``learn_offline`` planned, after a stop or ``load_checkpoint``.
 
         :param callback: Callbacks are not part of a checkpoint, so pass them again.
+        :param log_interval: As for that method, whose default is meant by "auto". None writes no log.
         """
         if not self._total_timesteps:
             raise ValueError("There is no run to resume, because learn() was never called. Call it instead.")
@@ -353,49 +329,68 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
                 "The replay buffer is empty, so this would be a different run. Resume from a file of "
                 "save_checkpoint(), or call learn(..., reset_num_timesteps=False) to go on without it."
             )
-        interval = log_interval or (1_000 if self._is_offline else 4)
-        return self._run(
-            self._total_timesteps - self.num_timesteps, callback, interval, False, progress_bar, False
-        )
+        if log_interval == "auto":
+            log_interval = 1_000 if self._is_offline else 4
+        steps = self._total_timesteps - self.num_timesteps
+        if self.learner.pays is None:
+            self._plan(steps, reset=False)
+        return self._run(steps, callback, log_interval, False, progress_bar)
+
+    def _plan(self, steps: int, reset: bool) -> None:
+        """Tell the learner how much work lies ahead."""
+        if self._is_offline:
+            self.learner.plan(self.device, steps)
+        else:
+            work = self._current_settings().work(0 if reset else self.num_timesteps, steps, self.n_envs)
+            self.learner.plan(self.device, *work)
 
     def _run(
-        self: Model,
-        steps: int,
-        callback: MaybeCallback,
-        log_interval: int,
-        reset: bool,
-        progress_bar: bool,
-        is_new: bool,
+        self: Model, steps: int, callback: MaybeCallback, log_interval: int | None, reset: bool, bar: bool
     ) -> Model:
-        self.apply_settings(again=True)
+        self._is_dirty = True  # a write to __dict__ is not watched
         self._check_can_train()
-        arguments: dict[str, Any] = {
-            "total_timesteps": steps,
-            "callback": callback,
-            "reset_num_timesteps": reset,
-        }
-        arguments |= {"tb_log_name": self._tb_log_name, "progress_bar": progress_bar}
-        self._loop = loop = Loop(self)
-        if not self._is_offline:
-            loop.run(arguments, log_interval, is_new)
-            return self
-        loop.start_counting(steps, reset, self._tb_log_name)
-        if is_new or self.learner.pays is None:
-            self.learner.plan(self.device, steps)
-        loop.run_offline(self._init_callback(callback), arguments, log_interval)
+        # Callbacks read the local variables of SB3's learn().
+        seen = dict(self=self, log_interval=log_interval, tb_log_name=self._tb_log_name)
+        seen.update(reset_num_timesteps=reset, progress_bar=bar)
+        with self._running() as loop:
+            if self._is_offline:
+                total, callback = self._start_counting(steps, reset), self._init_callback(callback)
+                callback.on_training_start(dict(seen, total_timesteps=total, callback=callback), globals())
+                loop.run_offline(callback, log_interval, bar, self.learner.update_target)
+            else:
+                total, callback = self._setup_learn(steps, callback, reset, self._tb_log_name, bar)
+                callback.on_training_start(dict(seen, total_timesteps=total, callback=callback), globals())
+                loop.run(callback, log_interval)
+                self._follow_env().leave()
+        self._report_updates()
+        callback.on_training_end()
         return self
+
+    @contextmanager
+    def _running(self) -> Iterator[Loop]:
+        """The loop of the run under way, or else one that lasts for this block."""
+        if self._loop is not None:
+            yield self._loop
+            return
+        self._prepare_learner()
+        is_own = getattr(self.predict, "__func__", None) is DoubleDuelingBase.predict
+        self._acts_directly = is_own and is_greedy(self.policy, self._nets()[0])
+        self._loop = Loop(self, self.collector, self._current_settings)
+        try:
+            with training_here(), closing(self._loop):
+                yield self._loop
+        finally:
+            self._loop, self._acts_directly = None, False
 
     def _check_can_train(self) -> None:
         for name in (*_WATCHED, "replay_buffer_class"):
             if isinstance(value := getattr(self, name), Unreadable):
-                value()
+                raise value.error()
         if self.trained_with_vec_normalize and self._vec_normalize_env is None:
-            self.preprocessing  # noqa: B018  (it raises unless the file had the statistics)
-            raise ValueError(
-                "This model was trained with VecNormalize. Pass an env to load(), or call set_env()."
-            )
+            checks.check_statistics(True, self._wrappers())
+            raise ValueError("This model was trained with VecNormalize. Pass an env to load() or set_env().")
         self.trained_with_vec_normalize = self._vec_normalize_env is not None
-        if self.apply_settings().mixed_precision and not self._has_bfloat16():
+        if self._current_settings().mixed_precision and not self._has_bfloat16():
             warnings.warn(
                 "This device has no bfloat16 arithmetic, so mixed_precision is not used.", stacklevel=4
             )
@@ -411,14 +406,22 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        self.follow_env()
-        total_timesteps = self._loop.start_counting(total_timesteps, reset_num_timesteps, tb_log_name)
-        self._loop.start_env(reset_num_timesteps)
+        env_state, rollout = self._follow_env(), self.collector.rollout
+        total_timesteps = self._start_counting(total_timesteps, reset_num_timesteps, tb_log_name)
+        rollout.needs_reset |= env_state.was_used()
+        if reset_num_timesteps or rollout.obs is None:
+            with self._running() as loop:
+                loop.restart(self.env)
         if self.num_timesteps == 0:
             self._update_exploration_rate()
-        if not self._loop.is_running:  # the caller has a loop of their own
-            self.prepare_learner()
         return total_timesteps, self._init_callback(callback, progress_bar)
+
+    def _start_counting(self, steps: int, reset: bool, tb_log_name: str | None = None) -> int:
+        if self._seeds_next_run and self.seed is not None:
+            work = [self._n_calls, self._n_updates]  # a loaded model must not replay its first steps
+            later = int(np.random.default_rng([self.seed, *work]).integers(2**31))
+            self.set_random_seed(later if any(work) else self.seed)
+        return start_counting(self, steps, reset, tb_log_name or self._tb_log_name)
 
     def collect_rollouts(
         self,
@@ -430,20 +433,20 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        if env is not self.env:
-            raise ValueError("collect_rollouts() steps the model's own env. Give it another with set_env().")
-        return self._loop.collect(
-            env, callback, train_freq, replay_buffer, action_noise, learning_starts, log_interval
-        )
+        arguments = env, callback, train_freq, replay_buffer, learning_starts, log_interval
+        if self._loop is not None:
+            return self._loop.collect(*arguments)
+        with self._running() as loop:  # the caller has a loop of their own
+            return loop.collect(*arguments)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         collector, space = self.collector, self.action_space
         obs: Any = collector.rollout.obs
-        masks = collector.read_masks() if self.action_masking else None
+        masks = collector.read_masks() if self._settings.action_masking else None
         epsilon = None if self.num_timesteps < learning_starts else self.exploration_rate
-        if epsilon is None or self._loop.acts_directly:
+        if epsilon is None or self._acts_directly:
             choose = partial(self.learner.act, obs, masks, space.start)
             actions = collector.explore(space, epsilon, choose, n_envs, masks)
         else:
@@ -465,7 +468,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         step = Step(buffer_action, new_obs, reward, dones, infos, *(pending[5:] if pending else (None, None)))
         collector.store(replay_buffer, step)
         if settings.normalize_observations or settings.normalize_rewards:
-            collector.update_statistics(self._nets()[0].scaler, obs, step, settings.gamma)  # type: ignore[arg-type]
+            collector.update_statistics(self._nets()[0].scaler, obs, step, settings.gamma)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout may run past the end, where a linear learning rate would turn negative.
@@ -477,13 +480,15 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def _on_step(self) -> None:
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
+            if self._loop is None:  # the caller has a loop of their own
+                self._prepare_learner()
             self.learner.update_target(self.tau)
         self._update_exploration_rate()
         self._logger.record("rollout/exploration_rate", self.exploration_rate)
 
-    def prepare_learner(self) -> None:
+    def _prepare_learner(self) -> None:
         """Give the learner the networks, the optimizer and the settings as they are now."""
-        settings = self.apply_settings()
+        settings = self._current_settings()
         in_bfloat16 = settings.mixed_precision and self._has_bfloat16()
         structure = Structure(*self._nets(), self.objective or _TD, self._distance(), in_bfloat16)
         self.learner.use(structure, self.policy.optimizer, settings)
@@ -491,26 +496,21 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Sample ``gradient_steps`` batches from the replay buffer, and take a gradient step on each."""
         learner, normalizer, optimizer = self.learner, self._vec_normalize_env, self.policy.optimizer
-        if not self._loop.is_running:
+        if self._loop is None:
             vars(self).setdefault("_logger", Logger(None, []))
             self._check_can_train()
             learner.plan(self.device, gradient_steps)
-        self.report_updates()
-        settings = self.apply_settings()
+        self._report_updates()
+        if not (self._loop and self._loop.is_sealed):
+            self._prepare_learner()
+        settings, buffer = self._settings, self.replay_buffer
         self._update_learning_rate(optimizer)
         if not 0 <= (rate := optimizer.param_groups[0]["lr"]) < math.inf:
             raise ValueError(f"The learning rate schedule gave {rate} at step {self.num_timesteps}. Fix it.")
-        if not (self._loop.is_running and self._loop.is_sealed):
-            self.prepare_learner()
         learner.set_scalars(rate, settings.max_grad_norm)
-        buffer: Any = building.direct_buffer(self.replay_buffer, settings)
-        if (
-            not self._n_updates
-            and buffer.size()
-            and (scaler := getattr(self._nets()[0], "scaler", None))
-            and scaler.is_empty()
-        ):
-            fit_statistics(scaler, buffer, settings.gamma, normalizer)
+        buffers.direct(buffer, settings)
+        if not self._n_updates and (settings.normalize_observations or settings.normalize_rewards):
+            fit_statistics(self._nets()[0].scaler, buffer, settings.gamma, normalizer)
 
         if settings.prioritized_replay:
             beta = settings.beta(self._current_progress_remaining)
@@ -523,12 +523,12 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
                 learner.update(batch)
 
         self._n_updates += gradient_steps
-        self.learns_scaled_rewards = bool(normalizer and normalizer.norm_reward)  # type: ignore[assignment]
+        self.learns_scaled_rewards = bool(normalizer and normalizer.norm_reward)
         self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self.device.type == "cpu":  # a GPU's are read later, when it has long finished
-            self.report_updates()
+            self._report_updates()
 
-    def report_updates(self) -> None:
+    def _report_updates(self) -> None:
         """Log the updates that have not been logged yet."""
         metrics = self.learner.read_metrics()
         for name, mean in metrics.items():
@@ -540,7 +540,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             )
 
     def dump_logs(self) -> None:
-        self.report_updates()
+        self._report_updates()
         super().dump_logs()
 
     def _excluded_save_params(self) -> list[str]:
@@ -551,11 +551,8 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     ) -> None:
         """Load weights and optimizer state from a file, or from a dict, which is left as it is."""
         if isinstance(load_path_or_dict, dict):  # the optimizer would adopt its tensors, and change them
-            parts = {
-                name: deepcopy(part) if "optimizer" in name else part
-                for name, part in load_path_or_dict.items()
-            }
-            super().set_parameters(parts, exact_match, device)
+            copies = {name: deepcopy(part) for name, part in load_path_or_dict.items() if "optimizer" in name}
+            super().set_parameters(load_path_or_dict | copies, exact_match, device)
         else:
             with open_to_load(load_path_or_dict, ".zip") as file:
                 super().set_parameters(file, exact_match, device)
@@ -564,8 +561,15 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """As SB3's, with any ``VecNormalize`` statistics. An older file stays whole until this one is."""
-        with open_to_save(path, ".zip") as file:
-            saving.write(self, file, {}, exclude, include)
+        self._write(path, ".zip", {}, exclude, include)
+
+    def _write(self, path: PathOrFile, suffix: str, pickles: dict[str, Any], *selection: Any) -> None:
+        stand_in = copy(self)  # SB3 saves an object's __dict__
+        vars(stand_in).update(_last_obs=self._last_obs, _last_original_obs=self._last_original_obs)
+        if isinstance(self.objective, td.Objective):
+            stand_in.objective = deepcopy(self.objective).cpu()
+        with writing(path, suffix, self._wrappers(), self.attachments, pickles) as file:
+            OffPolicyAlgorithm.save(stand_in, file, *selection)
 
     @classmethod
     def load(
@@ -583,9 +587,15 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         :param env: It gets the frame stack and the ``VecNormalize`` statistics that it lacks.
         :param kwargs: Settings to change, such as ``gamma=0.9`` or ``double=True``.
         """
-        options = {"custom_objects": custom_objects, "print_system_info": print_system_info}
+        options = dict(custom_objects=custom_objects, print_system_info=print_system_info, device=device)
         with opened(path, ".zip", "a saved model") as archive:
-            return saving.read(cls, archive, env, kwargs, device=device, force_reset=force_reset, **options)
+            if archive.has_quantiles != cls._has_quantiles:
+                other = "DoubleDuelingQRDQN" if archive.has_quantiles else "DoubleDuelingDQN"
+                raise ValueError(f"This file holds another kind of model. Load it with {other}.load().")
+            model = saving.read_model(cls, archive, env, kwargs, force_reset=force_reset, **options)
+            model.attachments, model._recorded = archive.attachments(), archive.preprocessing()
+        model._seeds_next_run = "seed" not in kwargs
+        return model
 
     def save_replay_buffer(self, path: PathOrFile) -> None:
         """Pickle the replay buffer. An older file stays whole until this one is."""
@@ -597,7 +607,11 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
 
         :param truncate_last_traj: Whether the next step starts a new episode, as it does after a reset.
         """
-        saving.adopt_buffer(self, saving.read_buffer(self, path))
+        buffer = buffers.read(path, self)
+        if self.action_masking:
+            buffers.check_masks(buffer, path)
+        buffers.adopt(buffer, self)
+        self._current_settings()
         if truncate_last_traj:
             end_episodes(self.replay_buffer)
 
@@ -606,9 +620,10 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
 
         :param path: An open file, or a name, to which ".ckpt" is added unless it ends so.
         """
-        pickles = {"run": saving.run_state(self), "replay_buffer": self.replay_buffer}
-        with open_to_save(path, ".ckpt") as file:
-            saving.write(self, file, pickles)
+        if self.env is None:
+            raise ValueError("A model with no env has no run to checkpoint. Use save().")
+        run = saving.get_run(self, self.collector, self._follow_env()) | {"pays": self.learner.pays}
+        self._write(path, ".ckpt", {"run": run, "replay_buffer": self.replay_buffer})
 
     @classmethod
     def load_checkpoint(
@@ -623,7 +638,15 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             if not archive.is_checkpoint:
                 raise ValueError(f"{path} is a saved model, not a checkpoint. Open it with load().")
             model = cls.load(archive.file, env, device, force_reset=False, **kwargs)
-            saving.restore_run(model, archive)
+            if model.n_envs != (n_envs := archive.data["n_envs"]):
+                raise ValueError(f"This run has {n_envs} envs, not {model.n_envs}. Pass as many.")
+            run = archive.unpickled("run")
+            buffers.adopt(archive.unpickled("replay_buffer"), model)
+        model._current_settings()
+        saving.set_run(run, model, model.collector, model._follow_env())
+        if run["device"] == model.device.type:  # version 1 has the decision among the model's attributes
+            model.learner.pays = run.get("pays", archive.data.get("_capture") or None)
+        model._seeds_next_run = False
         return model
 
 

@@ -1,10 +1,10 @@
-"""Capturing the state of a training env, and putting it into another built the same way."""
+"""Reading the state of a training env, and putting it into another built the same way."""
 
 import io
 import pickle
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, repeat, zip_longest
 from types import FunctionType
@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, unwrap_vec_normalize
 
-from sb3_double_dueling.common.merging import History, Marks, compare, mark, merge
+from sb3_double_dueling.common.merging import History, Marks, Merge, StatePickler, compare, mark
 from sb3_double_dueling.common.wrappers import is_time_limit, layers
 from sb3_double_dueling.sb3.patches import Patch, call_on_env
 
@@ -31,70 +31,63 @@ def _is_state(layer: Any, name: str, value: Any) -> bool:
     return not (name in _SET_UP or is_code_or_window or is_log_file)
 
 
-def _parts(env: Any) -> tuple[list[Any], list[gym.Space], list[Any]]:
-    """The layers that hold state, their spaces, and all objects that stay in place when it is restored."""
-    found = layers(env)
-    spaces = [space for layer in found for space in (layer.observation_space, layer.action_space)]
-    # The innermost VecEnv holds only its envs, or pipes to them.
-    return (found[:-1] if isinstance(env, VecEnv) else found), spaces, found + spaces
+def _spaces(env: Any) -> list[gym.Space]:
+    return [space for layer in layers(env) for space in (layer.observation_space, layer.action_space)]
+
+
+def _fixed(env: Any, outside: Sequence[Any]) -> list[Any]:
+    """All objects that stay in place when the env is restored."""
+    return [*layers(env), *_spaces(env), *outside]
 
 
 def _states(env: Any) -> list[tuple[Any, dict[str, Any]]]:
+    # The innermost VecEnv holds only its envs, or pipes to them.
     return [
         (layer, {name: value for name, value in vars(layer).items() if _is_state(layer, name, value)})
-        for layer in _parts(env)[0]
+        for layer in (layers(env)[:-1] if isinstance(env, VecEnv) else layers(env))
     ]
 
 
-def _pickler(env: Any) -> Callable[[Any], bytes | None]:
-    """A function that pickles parts of ``env``, and gives None for one that cannot be pickled."""
-    places = {id(part): place for place, part in enumerate(_parts(env)[2])}
-
-    # Not cloudpickle: a class stored by value would be another class than the resuming script's.
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> int | None:
-            if id(value) not in places and isinstance(value, EzPickle):
-                raise TypeError("it would pickle as its constructor's arguments, without its state")
-            return places.get(id(value))
-
-    def dumps(value: Any) -> bytes | None:
-        try:
-            Pickler(file := io.BytesIO()).dump(value)
-        except Exception:  # pickling runs the env's own code
-            return None
-        return file.getvalue()
-
-    return dumps
+def _hides_state(env: Any) -> bool:
+    return isinstance(env, gym.Env) and isinstance(env.unwrapped, EzPickle)
 
 
-def _marks(env: Any) -> list[Marks]:
-    return [mark(state, _pickler(env)) for _, state in _states(env)]
+def _marks(outside: Sequence[Any], env: Any) -> list[Marks]:
+    return [] if _hides_state(env) else [mark(state, _fixed(env, outside)) for _, state in _states(env)]
 
 
-def _dump(start: list[Marks], env: Any) -> tuple[bytes | None, list[History]]:
+def _dump(outside: Sequence[Any], start: list[Marks], env: Any) -> tuple[bytes, list[History]] | None:
     """The attributes of every layer, and what became of each since ``start``."""
-    if isinstance(env, gym.Env) and isinstance(env.unwrapped, EzPickle):
-        return None, []
-    generators = [(space, {"_np_random": space._np_random}) for space in _parts(env)[1] if space._np_random]
-    return _pickler(env)(_states(env) + generators), list(map(compare, start, _marks(env)))
+    if _hides_state(env):
+        return None
+    generators = [(space, {"_np_random": space._np_random}) for space in _spaces(env) if space._np_random]
+    try:
+        StatePickler(file := io.BytesIO(), _fixed(env, outside)).dump(_states(env) + generators)
+    except Exception:  # pickling runs the env's own code
+        return None
+    return file.getvalue(), list(map(compare, start, _marks(outside, env)))
 
 
-def _load(dump: bytes, histories: list[History], before_reset: list[Marks], env: Any) -> list[str]:
-    fixed = _parts(env)[2]
+def _load(
+    outside: Sequence[Any], dump: bytes, histories: list[History], start: list[Marks], env: Any
+) -> list[str]:
+    """Restore what :func:`_dump` gave. Return the names of the constants that differ from the run's."""
+    fixed = _fixed(env, outside)
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, place: int) -> Any:
             return fixed[place]
 
-    states = Unpickler(io.BytesIO(dump)).load()
-    rows: Any = zip_longest(states, histories, before_reset, _marks(env), fillvalue={})
-    return [name for (part, state), *marks in rows for name in merge(vars(part), state, *marks)]
+    states, merge = Unpickler(io.BytesIO(dump)).load(), Merge(fixed)
+    rows: Any = zip_longest(states, histories, start, _marks(outside, env), fillvalue={})
+    for (part, state), *marks in rows:
+        merge.add(vars(part), state, *marks)
+    merge.apply()
+    return merge.kept
 
 
 def _get_statistics(env: Any) -> list[dict[str, Any]]:
-    found = [
-        {name: vars(layer)[name] for name in _STATISTICS if name in vars(layer)} for layer in layers(env)
-    ]
+    found = [{name: vars(part)[name] for name in _STATISTICS if name in vars(part)} for part in layers(env)]
     return list(filter(None, found))
 
 
@@ -120,11 +113,15 @@ def _fingerprint(env: gym.Env) -> str:
 
 
 class EnvState:
-    """Follows a training env from the moment at which a model is given it."""
+    """Follows a training env from the moment at which a model is given it.
 
-    def __init__(self, env: VecEnv) -> None:
-        self.env = env
-        self._start = self._on_all(_marks)
+    :param outside: The model and its parts. An env that holds one gets the resumed model's in its place.
+    """
+
+    def __init__(self, env: VecEnv, outside: Sequence[Any] = ()) -> None:
+        # A worker can hold only copies of them.
+        self.env, self._outside = env, outside if isinstance(layers(env)[-1], DummyVecEnv) else ()
+        self._start = self._on_all(partial(_marks, self._outside))
         self._left_as: list[str | None] | None = None
 
     def _on_each(self, function: Callable[[gym.Env], Any]) -> list[Any]:
@@ -139,34 +136,32 @@ class EnvState:
     def _structure(self) -> list[Any]:
         return [type(layer).__name__ for layer in layers(self.env)[:-1]] + self._on_each(_describe)
 
-    def capture(self) -> dict[str, Any]:
+    def get(self) -> dict[str, Any]:
         """The normalisers' statistics and, if all of it can be pickled, the state of every layer."""
-        dumps, histories = zip(
-            *(found or (None, []) for found in self._on_all(_dump, self._start)), strict=True
-        )
+        found = self._on_all(partial(_dump, self._outside), self._start)
+        dumps, histories = (None, ()) if None in found else zip(*found, strict=True)
         return {
             "structure": self._structure(),
-            "dumps": None if None in dumps else dumps,
+            "dumps": dumps,
             "histories": histories,
             "statistics": self._on_all(_get_statistics),
         }
 
-    def restore(self, captured: dict[str, Any]) -> bool:
-        """Put what :meth:`capture` gave into this env. Return whether its episodes go on where they were."""
-        was_normalized = bool(captured["statistics"][0])
+    def set(self, saved: dict[str, Any]) -> bool:
+        """Put what :meth:`get` gave into this env. Return whether its episodes go on where they were."""
+        was_normalized = bool(saved["statistics"][0])
         if was_normalized != (unwrap_vec_normalize(self.env) is not None):
             was = "with" if was_normalized else "without"
             raise ValueError(f"This run was trained {was} VecNormalize. Pass an env that is also {was} it.")
-        if captured["dumps"] is None or captured["structure"] != self._structure():
-            self._on_all(_set_statistics, captured["statistics"])
-            if captured["dumps"] is not None:
-                warnings.warn(
-                    "The env is built differently from the run's, so it starts a new episode.", stacklevel=4
-                )
+        if saved["dumps"] is None or saved["structure"] != self._structure():
+            self._on_all(_set_statistics, saved["statistics"])
+            if saved["dumps"] is not None:
+                message = "The env is built differently from the run's, so it starts a new episode."
+                warnings.warn(message, stacklevel=4)
             return False
         self.env.reset()  # it uses up any seeds, and shows which attributes belong to an episode
-        histories = captured.get("histories", repeat([]))  # version 1 has none
-        kept = self._on_all(_load, captured["dumps"], histories, self._start)
+        histories = saved.get("histories", repeat([]))  # version 1 has none
+        kept = self._on_all(partial(_load, self._outside), saved["dumps"], histories, self._start)
         if names := ", ".join(sorted(set(chain(*kept)))):
             warnings.warn(f"The env keeps its own {names}, where the saved run had another.", stacklevel=4)
         return True
@@ -175,7 +170,7 @@ class EnvState:
         """Note how a run leaves the env."""
         self._left_as = self._on_each(_fingerprint)
 
-    def was_used(self, clear: bool = False) -> bool:
-        """Whether other code, such as ``evaluate_policy``, has moved the env since :meth:`leave`."""
-        left_as, self._left_as = self._left_as, None if clear else self._left_as
+    def was_used(self) -> bool:
+        """Whether other code, such as ``evaluate_policy``, has moved the env. It answers once a run."""
+        left_as, self._left_as = self._left_as, None
         return left_as is not None and left_as != self._on_each(_fingerprint)

@@ -24,7 +24,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_double_dueling.common.wrappers import is_time_limit, layers
 from sb3_double_dueling.training.collector import RAW_FINAL_KEY
-from sb3_double_dueling.training.masks import NEXT_KEY
+from sb3_double_dueling.training.masks import NEXT_KEY, has_mask_method
 from sb3_double_dueling.training.outputs import OutputCheck, check_first_output
 
 _OUTCOME = "_sb3_double_dueling_outcome"
@@ -59,7 +59,7 @@ def patched(env: VecEnv, check: OutputCheck, masking: bool) -> Iterator[None]:
             _attach(name, function, target, *arguments)
             undo.callback(_detach, name, function, target)
 
-        for index in range(env.num_envs if masking and env.has_attr("action_masks") else 0):
+        for index in range(env.num_envs if masking and has_mask_method(env) else 0):
             call_on_env(env, index, partial(_attach, "step", _step_with_masks))
             undo.callback(_detach_in_worker, env, index)
         if isinstance(base, DummyVecEnv):
@@ -123,13 +123,15 @@ def _step_dummy(venv: Any, _: Callable) -> VecEnvStepReturn:
         if terminated or truncated:
             info["terminal_observation"] = obs
         infos.append(
-            {key: value if type(value) in _IMMUTABLE else deepcopy(value) for key, value in info.items()}
+            {key: part if type(part) in _IMMUTABLE else deepcopy(part) for key, part in info.items()}
         )
         if terminated or truncated:
             obs, venv.reset_infos[index] = env.reset()
-        venv._save_obs(index, obs)
-    obs = {key: part.copy() for key, part in venv.buf_obs.items()}
-    return obs.get(None, obs), venv.buf_rews.copy(), venv.buf_dones.copy(), infos
+        for key, column in venv.buf_obs.items():
+            column[index] = obs if key is None else obs[key]
+    stored = venv.buf_obs
+    obs = stored[None].copy() if None in stored else {key: part.copy() for key, part in stored.items()}
+    return obs, venv.buf_rews.copy(), venv.buf_dones.copy(), infos
 
 
 def call_on_env(venv: VecEnv, index: int, function: Callable[[gym.Env], Any]) -> Any:

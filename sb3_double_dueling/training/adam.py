@@ -69,16 +69,15 @@ class HeldAdam:
         for state, *views in zip(states, *self._views, strict=True):
             state.update(zip(("exp_avg", "exp_avg_sq", "step"), views, strict=True))
 
+    def counts_differ(self) -> bool:
+        """Whether other code has reset some weights' counts of steps, which :class:`Adam` takes as equal."""
+        return len(set(self.moments.steps.tolist())) > 1
+
     def step_eagerly(self, gradients: list[th.Tensor]) -> None:
         """``optimizer.step()`` by torch's fused kernel, which a flag would tie to a device in saved files."""
         (means, squares, steps), (betas, eps, decay) = self._views, self.adam
-        options = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "lr": self._group["lr"], "fused": True}
-        options |= {
-            "weight_decay": decay,
-            "decoupled_weight_decay": True,
-            "amsgrad": False,
-            "maximize": False,
-        }
+        options = dict(beta1=betas[0], beta2=betas[1], eps=eps, lr=self._group["lr"], weight_decay=decay)
+        options.update(fused=True, decoupled_weight_decay=True, amsgrad=False, maximize=False)
         torch_adam(self._weights, gradients, means, squares, [], steps, **options)
 
 

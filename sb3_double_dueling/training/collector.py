@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import (
     SubprocVecEnv,
     VecEnv,
     VecMonitor,
+    VecNormalize,
     VecTransposeImage,
     unwrap_vec_normalize,
 )
@@ -96,10 +97,25 @@ class Collector:
 
     def __init__(self, rng: np.random.RandomState | None = None) -> None:
         self.rollout, self._rng = Rollout(), rng
+        #: The rewards of the steps that no line of the log has covered yet.
+        self.unlogged_rewards: list[np.ndarray] = []
+
+    def get_state(self) -> dict[str, Any]:
+        """The rollout, as plain data."""
+        pending = self.rollout.pending and self.rollout.pending._asdict()
+        return vars(self.rollout) | {"pending": pending, "needs_reset": self.must_reset()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Go on from what :meth:`get_state` gave. The env must be back in its own state by now."""
+        self.rollout = replace(self.rollout, **state)  # version 1 has the observations in the model
+        self.rollout.pending = state["pending"] and Step(**state["pending"])
+        self._reset_info = self._first_reset_info()
 
     def use(self, env: VecEnv) -> None:
         """Step this env from now on."""
-        self.env, self.check, self._masks = env, OutputCheck(env), None
+        if env is vars(self).get("env"):
+            return
+        self.check, self._masks = OutputCheck(env), None
         self._normalizer = normalizer = unwrap_vec_normalize(env)
         self._base, self._checked = layers(env)[-1], None
         self._reset_info = self._first_reset_info()
@@ -113,9 +129,8 @@ class Collector:
             self._transposer = next((x for x in outside if isinstance(x, VecTransposeImage)), None)
             below = self._transposer.venv if self._transposer else env
             if normalizer.norm_obs and below.observation_space != normalizer.observation_space:
-                raise ValueError(
-                    "A wrapper outside VecNormalize changes the observations. Apply VecNormalize last."
-                )
+                raise ValueError("A wrapper changes VecNormalize's observations. Apply VecNormalize last.")
+        self.env = env
 
     def _first_reset_info(self) -> object:
         return (vars(self._base).get("reset_infos") or [None])[0]
@@ -184,6 +199,7 @@ class Collector:
             self.read_masks()
         rollout.needs_reset = True  # until the step has returned
         obs, rewards, dones, infos = self.env.step(actions)
+        rewards, dones = np.asarray(rewards), np.asarray(dones)  # a third party's may give lists
         self._reset_info, raw, next_masks = self._first_reset_info(), None, None
         if normalizer is not None:
             raw_obs = normalizer.get_original_obs()
@@ -193,9 +209,8 @@ class Collector:
             final = with_final_observations(raw_obs, dones, infos, RAW_FINAL_KEY)
             raw = (self._transposed(raw_obs), self._transposed(final), normalizer.get_original_reward())
         if not self._is_monitored:
-            rollout.tally = tally = rollout.tally + np.stack(
-                [raw[2] if raw else rewards, np.ones(len(dones))]
-            )
+            gains = np.stack([raw[2] if raw else rewards, np.ones(len(dones))])
+            rollout.tally = tally = rollout.tally + gains
             for index in np.flatnonzero(dones):
                 infos[index].setdefault("episode", {"r": tally[0, index], "l": int(tally[1, index])})
                 tally[:, index] = 0
@@ -228,7 +243,7 @@ class Collector:
             buffer.set_next_masks(step.next_masks, rollout.masks)  # type: ignore[attr-defined]
         rollout.obs, rollout.raw_obs, rollout.masks = step.new_obs, raw_obs, None
 
-    def update_statistics(self, scaler: Scaler, obs: Arrays, step: Step, gamma: float) -> None:
+    def update_statistics(self, scaler: Scaler, obs: Arrays | None, step: Step, gamma: float) -> None:
         """Show a model's own statistics a stored step, and the observations that it started from."""
         rollout, parts = self.rollout, by_key(obs)
         returns = rollout.returns * gamma + step.rewards
@@ -239,13 +254,16 @@ class Collector:
             rollout.unseen = []
 
 
-def fit_statistics(scaler: Scaler, buffer: ReplayBuffer, gamma: float, env: Any, limit: int = 10_000) -> None:
-    """Show a model's own statistics transitions that it did not collect: a sample, and the newest rewards."""
+def fit_statistics(scaler: Scaler, buffer: ReplayBuffer, gamma: float, env: VecNormalize | None) -> None:
+    """If a model's own statistics are empty, show them the newest rewards and a sample of observations."""
+    if not (buffer.size() and scaler.is_empty()):
+        return
     returns, running = [], np.zeros(buffer.n_envs)
-    for row in np.arange(buffer.pos - buffer.size(), buffer.pos)[-10 * limit :]:
+    for row in np.arange(buffer.pos - buffer.size(), buffer.pos)[-100_000:]:
         returns.append(running * gamma + buffer.rewards[row])
         running = returns[-1] * (1 - buffer.dones[row])
-    samples = [
-        by_key(buffer.sample(100, env).observations) for _ in range(limit // 100 if scaler.keys else 0)
-    ]
+    # No more than there are, or a few early steps would outweigh the thousands that follow.
+    n_samples = min(buffer.size() * buffer.n_envs, 10_000) if scaler.keys else 0
+    sizes = [min(100, n_samples - done) for done in range(0, n_samples, 100)]
+    samples = [by_key(buffer.sample(size, env).observations) for size in sizes]
     scaler.update([{key: parts[key].numpy(force=True) for key in scaler.keys} for parts in samples], returns)

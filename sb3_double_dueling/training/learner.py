@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import nn
 from sb3_double_dueling import td
 from sb3_double_dueling.backends import Accelerator, Backend
 from sb3_double_dueling.backends.snapshot import Snapshot
-from sb3_double_dueling.common.trees import Arrays, Tensors, for_each, leaves
+from sb3_double_dueling.common.trees import Arrays, Tensors, for_each
 from sb3_double_dueling.heads import noise
 from sb3_double_dueling.training.adam import HeldAdam, is_plain_adam, pieces
 from sb3_double_dueling.training.settings import Settings
@@ -25,6 +26,7 @@ from sb3_double_dueling.training.update import Inputs, Scalars, Structure, Weigh
 # second, and saves about 3 ms an update.
 BREAK_EVEN = {"cpu": 24_000, "cuda": 200}
 STEPS_PER_UPDATE_SAVED = 6
+_DTYPE = attrgetter("dtype")
 
 
 class Learner:
@@ -43,6 +45,7 @@ class Learner:
         self._work_done = 0.0
         self._unread: list[th.Tensor] = []
         self._unused: list[str] = []
+        self._fused: HeldAdam | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Learner, (), {"pays": self.pays}  # a copy makes its own captures
@@ -63,7 +66,11 @@ class Learner:
             if net.training:
                 net.eval()
         source = (structure, optimizer, settings.double, settings.compile, self.pays)
-        if source != self._source or self._snapshot.changed():
+        if (
+            source != self._source
+            or self._snapshot.changed()
+            or (self._fused and self._fused.counts_differ())
+        ):
             self._set_up(structure, optimizer, settings)
             self._source = source
         self._settings = settings
@@ -76,35 +83,26 @@ class Learner:
             self._scalars.clip.fill_(math.inf if clip is None else clip)
 
     def _set_up(self, structure: Structure, optimizer: th.optim.Optimizer, settings: Settings) -> None:
-        online, self._optimizer = structure.online, optimizer
-        self._device = next(online.parameters()).device
-        self._snapshot = snapshot = Snapshot([online, structure.target, structure.objective.to(self._device)])
-        self._structure = structure._replace(own_weights=True, has_modes=snapshot.has_modes())
+        online, self._optimizer = structure.online.eval(), optimizer
         online.zero_grad()  # or the optimizer would go on applying a frozen weight's last gradient
-        self._weights: Weights = {
-            name: weight for name, weight in online.named_parameters() if weight.requires_grad
-        }
+        self._device = next(online.parameters()).device
+        self._weights: Weights = {name: w for name, w in online.named_parameters() if w.requires_grad}
         weights = list(self._weights.values())
+        self._adam = adam = HeldAdam(optimizer, weights) if is_plain_adam(optimizer, weights) else None
+        modules = [online, structure.target.eval(), structure.objective.to(self._device)]
+        self._snapshot = snapshot = Snapshot(modules, optimizer if adam else None)
+        self._structure = structure._replace(own_weights=True, has_modes=snapshot.has_modes())
         self._gradient = th.cat([th.zeros_like(weight).flatten() for weight in weights] or [th.zeros(0)])
         self._gradients, self._statistics = pieces(self._gradient, weights), running_statistics(online)
-        returns = getattr(getattr(online, "scaler", None), "returns", None)
         # Tensors, so that a captured update sees their later values.
         rate, clip = (th.zeros((), device=self._device) for _ in range(2))
-        self._scalars = Scalars(rate, clip, settings.double, returns and returns.scale)
-        self._filled = ()
+        scale = online.get_buffer("scaler.returns.scale") if settings.normalize_rewards else None
+        self._scalars, self._filled = Scalars(rate, clip, settings.double, scale), ()
+        self._state = [*snapshot.tensors, rate, clip, self._gradient, *(adam.moments if adam else ())]
         self._actors: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
         self._backend = self._choose(settings.compile)
         self._captures = self._backend.name != "eager"
-        self._adam = HeldAdam(optimizer, weights) if is_plain_adam(optimizer, weights) else None
-        self._state = [
-            *snapshot.tensors,
-            rate,
-            clip,
-            self._gradient,
-            *(self._adam.moments if self._adam else ()),
-        ]
-        if self._adam is not None:
-            snapshot.add(optimizer)
+        self._fused = adam if self._captures else None  # it steps inside the captured update
         if self._captures:
             self._accelerator.start(snapshot)
 
@@ -121,16 +119,20 @@ class Learner:
     def update(self, batch: td.Batch) -> th.Tensor:
         """Take one gradient step, unless the gradient is not finite. Return each sample's TD error."""
         adam, call = self._adam, None
+        if adam is None:
+            self._optimizer.zero_grad()  # it may hold another network's weights too
         if self._captures:
             kind = (*self._structure[3:], self._scalars.double, adam and adam.adam)
             call = self._accelerator.bind(kind, partial(self._step, adam), batch, self._state)
         metrics, errors = call() if call else self._step(None, *self._on_device(batch))
         self._unread.append(metrics if metrics.is_cpu else metrics.clone())
         self._work_done += 1
-        for (name, weight), gradient in zip(self._weights.items(), self._gradients, strict=True):
-            weight.grad = None if name in self._unused else gradient
-        if not (call and adam) and math.isfinite(metrics.tolist()[self._metric_names.index("grad_norm")]):
-            if adam and not self._unused:
+        is_plain = adam is not None and not self._unused  # torch leaves a weight with no gradient alone
+        if not is_plain or next(iter(self._weights.values())).grad is not self._gradients[0]:
+            for (name, weight), gradient in zip(self._weights.items(), self._gradients, strict=True):
+                weight.grad = None if name in self._unused else gradient
+        if not (call and is_plain) and math.isfinite(metrics.tolist()[self._metric_names.index("grad_norm")]):
+            if adam and is_plain:
                 adam.step_eagerly(self._gradients)
             else:
                 self._optimizer.step()
@@ -144,12 +146,11 @@ class Learner:
         if adam is None:
             gradient, self._unused, report = gradients(self._weights, structure, inputs)
         else:
-            weights, moments, gradient, report = update(
-                self._weights, adam.moments, adam.adam, structure, inputs
-            )
-            changes += zip(
-                [*self._weights.values(), *adam.moments], [*weights.values(), *moments], strict=True
-            )
+            result = update(self._weights, adam.moments, adam.adam, structure, inputs)
+            weights, moments, gradient, self._unused, report = result
+            if not self._unused:
+                changes += zip(self._weights.values(), weights.values(), strict=True)
+                changes += zip(adam.moments, moments, strict=True)
         for buffer, before in zip(self._statistics, statistics, strict=True):
             changes.append((buffer, th.where(report.metrics["grad_norm"].isfinite(), buffer, before)))
         for old, new in [*changes, (self._gradient, gradient)]:
@@ -164,9 +165,9 @@ class Learner:
 
     def read_metrics(self) -> dict[str, float]:
         """The mean of each metric over the updates since the last call. It waits for the device."""
-        rows, self._unread = self._unread, []
-        if not rows:
+        if not self._unread:
             return {}
+        rows, self._unread = self._unread, []
         means = rows[0] if len(rows) == 1 else th.stack(rows).mean(dim=0)
         return dict(zip(self._metric_names, means.tolist(), strict=True))
 
@@ -180,13 +181,14 @@ class Learner:
         self, observations: Arrays, masks: np.ndarray | None, first_action: int | np.integer = 0
     ) -> np.ndarray:
         """The best legal action for each of a training env's observations, with any noise."""
-        online = self._structure.online
-        if online.training or (self._captures and self._snapshot.moved()):
+        parts = observations.values() if isinstance(observations, dict) else (observations,)
+        key = (masks is None, *map(_DTYPE, parts))
+        is_stale = self._structure.online.training or (self._captures and self._snapshot.moved())
+        if is_stale or key not in self._actors:  # a capture is filed under the snapshot, which must be true
             self.use(self._source[0], self._optimizer, self._settings)
-        self._work_done += 1 / STEPS_PER_UPDATE_SAVED
-        key = (masks is None, *[part.dtype for part in leaves(observations)])
         if key not in self._actors:
             self._actors[key] = self._actor(observations, masks)
+        self._work_done += 1 / STEPS_PER_UPDATE_SAVED
         columns = self._actors[key](observations, masks)
         return columns + first_action if first_action else columns
 

@@ -37,14 +37,21 @@ def as_masks(masks: Any, n_states: int, n_actions: int, required: bool = False) 
     return array if len(array) == n_states else array.repeat(n_states, axis=0)
 
 
+def has_mask_method(env: VecEnv) -> bool:
+    """Asking an env for a method that it lacks would kill a worker process."""
+    try:
+        return env.has_attr("action_masks")
+    except (AttributeError, NotImplementedError):  # a third party's VecEnv may not reach its envs
+        return False
+
+
 class MaskReader:
     """Reads the legal actions of a VecEnv's envs. Tell it of each reset and each step."""
 
     def __init__(self, env: VecEnv) -> None:
         self.env, self._base = env, layers(env)[-1]
         self.n_actions = int(env.action_space.n)  # type: ignore[attr-defined]
-        #: Asking an env for a method that it lacks would kill a worker process.
-        self.has_method = env.has_attr("action_masks")
+        self.has_method = has_mask_method(env)
         #: The masks in the newest infos.
         self.reported: list[Any] = [None] * env.num_envs
 

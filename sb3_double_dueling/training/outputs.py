@@ -1,6 +1,8 @@
 """Checks of what an env returns. A wrong value is stopped before it reaches the buffer or the weights."""
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,10 +20,9 @@ class NonFiniteError(ValueError):
 def _is_finite(values: np.ndarray) -> bool:
     if values.dtype.kind != "f":
         return True
-    # For a few numbers, Python is several times faster than a NumPy reduction.
-    return (
-        math.isfinite(sum(values.ravel().tolist())) if values.size <= 64 else bool(np.isfinite(values).all())
-    )
+    if values.size <= 64:  # then Python is several times faster than a NumPy reduction
+        return math.isfinite(sum(values.ravel().tolist()))
+    return bool(np.isfinite(values).all())
 
 
 def _is_valid(values: np.ndarray, space: spaces.Space | None) -> bool:
@@ -38,13 +39,14 @@ class OutputCheck:
 
     def __init__(self, env: VecEnv) -> None:
         self._env, self._spaces = env, by_key(env.observation_space)
+        self._is_box = isinstance(env.observation_space, spaces.Box)
         #: The count of steps, for messages.
         self.step = 0
 
     def is_valid(self, observations: Any) -> bool:
         if isinstance(observations, dict):
             return all(_is_valid(part, self._spaces.get(key)) for key, part in observations.items())
-        return _is_valid(observations, self._spaces.get(""))
+        return _is_finite(observations) if self._is_box else _is_valid(observations, self._spaces.get(""))
 
     def observations(self, observations: Any) -> None:
         if not self.is_valid(observations):
@@ -78,9 +80,13 @@ def check_first_output(name: str, method: str, result: Any, space: spaces.Space)
     for field, value in zip(fields[1:-1], result[1:-1], strict=True):
         if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
             raise ValueError(f"{name}.{method}() must return one number or bool as {field}, not {value!r}.")
-    given = by_key(result[0])
+    given = (
+        result[0] if isinstance(space, spaces.Dict) and isinstance(result[0], Mapping) else {"": result[0]}
+    )
     for key, part in by_key(space).items():
         value, what = np.asarray(given.get(key)), f"obs[{key!r}]" if key else "obs"
+        with suppress(TypeError, ValueError):  # a row of a DataFrame may hold its numbers as objects
+            value = value.astype(float) if value.dtype == object and value.ndim else value
         # An axis of length 1 too few or too many does no harm.
         fits = value.dtype.kind in "biuf" and value.squeeze().shape == np.empty(part.shape).squeeze().shape
         if not fits or (part.dtype.kind in "biu" and (value.astype(part.dtype) != value).any()):

@@ -71,14 +71,21 @@ class Settings:
 
     def __post_init__(self) -> None:
         vars(self).update({name: rule.check(name, getattr(self, name)) for name, rule in RULES.items()})
+        if self.exploration_schedule is None or type(self.exploration_schedule) is DefaultExploration:
+            fraction = max(self.exploration_fraction, 1e-12)  # SB3's schedule divides by it
+            ends = self.exploration_initial_eps, self.exploration_final_eps
+            vars(self)["exploration_schedule"] = DefaultExploration(*ends, fraction)
 
-    def default_exploration(self) -> DefaultExploration:
-        fraction = max(self.exploration_fraction, 1e-12)  # SB3's schedule divides by it
-        return DefaultExploration(self.exploration_initial_eps, self.exploration_final_eps, fraction)
+    def work(self, start: int, steps: int, n_envs: int) -> tuple[float, float]:
+        """About how many updates and how many greedy choices these steps will take."""
+        calls = max(start + steps - max(start, self.learning_starts), 0) / n_envs
+        frequency, unit = self.train_freq
+        per_rollout = frequency if unit is TrainFrequencyUnit.STEP else frequency * 100  # a guess
+        return calls * (n_envs if self.gradient_steps < 0 else self.gradient_steps / per_rollout), calls
 
     def epsilon(self, step: int, remaining: float) -> float:
         """The chance of a random action at this step, with this share of the run to go."""
-        schedule = self.exploration_schedule or self.default_exploration()
+        schedule: Any = self.exploration_schedule
         return schedule.at_step(step) if isinstance(schedule, ExponentialSchedule) else schedule(remaining)
 
     def beta(self, remaining: float) -> float:

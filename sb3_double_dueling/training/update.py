@@ -6,7 +6,7 @@ members. Nothing here waits for a device, so that it can also be compiled or rec
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import nn
@@ -89,26 +89,28 @@ def gradients(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[t
     """The clipped gradient as one vector, and the names of the weights that the loss does not depend on."""
     if structure.own_weights:
         mean, report = loss(weights, structure, inputs)
-        found = th.autograd.grad(mean, list(weights.values()), allow_unused=True)
-        parts = dict(zip(weights, found, strict=True))
+        for weight in weights.values():
+            weight.grad = None
+        mean.backward()  # unlike autograd.grad, it runs every kind of hook
+        parts: dict[str, Any] = {name: weight.grad for name, weight in weights.items()}
     else:
         parts, report = th.func.grad(loss, has_aux=True)(weights, structure, inputs)
     unused = [name for name, part in parts.items() if part is None]
     parts |= {name: th.zeros_like(weights[name]) for name in unused}
     gradient = th.cat([part.flatten() for part in parts.values()])
-    # Not every form of the Huber loss's gradient passes a NaN on.
-    norm = th.where(report.metrics["loss"].isfinite(), th.linalg.vector_norm(gradient), th.nan)
+    # Not every form of the Huber loss's gradient passes a NaN on, so add 0 or that NaN.
+    norm = th.linalg.vector_norm(gradient) + (report.metrics["loss"] - report.metrics["loss"])
     report.metrics["grad_norm"] = norm
     return gradient.mul_((inputs.scalars.clip / (norm + 1e-6)).clamp(max=1.0)), unused, report
 
 
 def update(
     weights: Weights, moments: Moments, adam: Adam, structure: Structure, inputs: Inputs
-) -> tuple[Weights, Moments, th.Tensor, Report]:
-    """The weights and moments after one step, or as they were if its gradient is not finite."""
-    gradient, _, report = gradients(weights, structure, inputs)
+) -> tuple[Weights, Moments, th.Tensor, list[str], Report]:
+    """The new weights and moments, which are the old ones unless all is finite, and :func:`gradients`."""
+    gradient, unused, report = gradients(weights, structure, inputs)
     is_finite = report.metrics["grad_norm"].isfinite()
-    return *adam.step(weights, moments, gradient, inputs.scalars.rate, is_finite), gradient, report
+    return *adam.step(weights, moments, gradient, inputs.scalars.rate, is_finite), gradient, unused, report
 
 
 def _values(
@@ -127,11 +129,10 @@ def _values(
         if learning and structure.has_modes:
             net.train()
         with th.set_grad_enabled(learning), precision:
-            output = (
-                net(observations)
-                if structure.own_weights
-                else th.func.functional_call(net, weights, (observations,))
-            )
+            if structure.own_weights:
+                output = net(observations)
+            else:
+                output = th.func.functional_call(net, weights, (observations,))
             values = td.as_values(output.float() if structure.mixed_precision else output)
             return values if scale is None else values / scale
     finally:
@@ -141,9 +142,8 @@ def _values(
 
 def _check_shape(method: str, result: th.Tensor, expected: th.Size) -> None:
     if result.shape != expected:  # it would broadcast, and train on something else
-        raise ValueError(
-            f"The objective's {method}() must return shape {tuple(expected)}, not {tuple(result.shape)}."
-        )
+        wanted, found = tuple(expected), tuple(result.shape)
+        raise ValueError(f"The objective's {method}() must return shape {wanted}, not {found}.")
 
 
 def _double_metrics(q: td.Values) -> dict[str, th.Tensor]:

@@ -7,10 +7,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
@@ -190,7 +192,21 @@ def at_step_40(edit):
     return callback
 
 
+def reset_the_first_layers_moments(model):
+    for part in model.policy.optimizer.state[model.q_net.q_net[0].weight].values():
+        part.zero_()
+
+
+def add_an_idle_weight(model):
+    for net in (model.q_net, model.q_net_target):
+        net.q_net[4].value.idle = nn.Parameter(th.ones(2, device=model.device))
+    model.policy.optimizer = th.optim.AdamW(model.q_net.parameters(), weight_decay=5)
+
+
 EDITS = {
+    "one weight's moments": reset_the_first_layers_moments,
+    "a weight that the loss does not use": add_an_idle_weight,
+    "dropout": lambda model: model.q_net.q_net.insert(1, nn.Dropout()),
     "a layer's setting": lambda model: setattr(model.q_net.q_net[1], "negative_slope", 0.5),
     "a layer": lambda model: model.q_net.q_net.__setitem__(1, nn.Tanh()),
     "freezing": lambda model: model.q_net.q_net[0].requires_grad_(False),
@@ -218,6 +234,42 @@ def test_auto_sees_edits_to_known_layers(edit, device, traces, auto_pays):
         return model.learn(64, at_step_40(edit))
 
     assert_paths_agree(run, compile="auto")
+
+
+class Meddling(gym.Wrapper):
+    """Edits the model with no callback's help."""
+
+    model = None
+
+    def step(self, action):
+        if self.model.num_timesteps == 40:
+            self.model.q_net.q_net[1] = nn.Tanh()
+            self.model.policy.optimizer.param_groups[0]["params"].pop()
+        return super().step(action)
+
+
+def test_auto_sees_edits_that_an_env_makes(traces, auto_pays):
+    def run(compile):
+        env = Meddling(gym.make("CartPole-v1"))
+        env.model = make(env, compile=compile, **RANDOM_PLAY)
+        return env.model.learn(44)
+
+    dropped = assert_paths_agree(run, compile="auto").q_net.q_net[4].advantage.bias
+    th.testing.assert_close(dropped, make(**RANDOM_PLAY).learn(40).q_net.q_net[4].advantage.bias)
+
+
+def test_a_layer_replaced_before_the_first_action_misleads_no_later_model(traces, auto_pays):
+    class Replace(ConvertCallback):
+        def _on_training_start(self):
+            self.model.q_net.q_net[3] = nn.Threshold(np.inf, -50.0)
+
+    def run(compile, callback=None):
+        model = make(
+            compile=compile, learning_starts=0, gradient_steps=0, exploration_schedule=lambda _: 0.0, seed=1
+        )
+        return model.learn(60, callback).replay_buffer.actions[:60].tolist()
+
+    assert run("auto", Replace(None)) == run(False, Replace(None)) != run(False) == run("auto")
 
 
 FAR_AWAY = {"gain": 1.0}

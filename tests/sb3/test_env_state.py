@@ -133,3 +133,41 @@ def test_state_is_told_from_constants_in_an_env_that_was_reset_before():
     assert env.data.ravel().tolist() == list(range(99))
     assert model.replay_buffer.next_observations[:12].ravel().tolist() == list(range(1, 13))
     assert (model.replay_buffer.rewards[:12] == 5).all()
+
+
+class Piece:
+    def __init__(self, place=0):
+        self.place = place
+
+
+class Board(Counter):
+    """Reaches the same objects by several routes."""
+
+    def __init__(self):
+        super().__init__()
+        self.levels, self.player = [Piece(1), Piece(2)], Piece()
+        self.pieces, self.level, self.by_name = [self.player], self.levels[0], None
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        self.player.place += 1
+        self.pieces.append(Piece())
+        self.by_name = self.by_name or {"player": self.player}
+        self.level = self.levels[1 - self.levels.index(self.level)]
+        return obs, self.pieces[0].place + self.by_name["player"].place + 100 * self.level.place, *rest
+
+
+def test_objects_that_were_one_stay_one_through_two_checkpoints():
+    make(Board()).learn(8, first := Checkpoints([3]))
+    DoubleDuelingDQN.load_checkpoint(first.files[0], Board()).resume(second := Checkpoints([5]))
+    model = DoubleDuelingDQN.load_checkpoint(second.files[0], Board()).resume()
+    assert model.replay_buffer.rewards[:8, 0].tolist() == [202, 104, 206, 108, 210, 112, 214, 116]
+
+
+def test_an_env_that_holds_the_model_gets_the_resumed_one():
+    model = make(env := Counter())
+    env.model, env.rival = model, model.policy
+    model.learn(12, checkpoints := Checkpoints([5]))
+    resumed = DoubleDuelingDQN.load_checkpoint(checkpoints.files[0], env := Counter())
+    assert env.model is resumed and env.rival is resumed.policy
+    assert resumed.resume().replay_buffer.observations[5, 0].tolist() == [1, 5]
