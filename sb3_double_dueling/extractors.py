@@ -75,9 +75,8 @@ class SmallCNN(BaseFeaturesExtractor):
             # A strided kernel can skip the last row or column, and a tiny grid can vanish: pad both.
             padding = [int(side < 3 or (side - 3) % stride > 0) for side in (height, width)]
             layers += [nn.Conv2d(channels, filters, 3, stride, (padding[0], padding[1])), nn.ReLU()]
-            height, width = (
-                (n + 2 * p - 3) // stride + 1 for n, p in zip((height, width), padding, strict=True)
-            )
+            height = (height + 2 * padding[0] - 3) // stride + 1
+            width = (width + 2 * padding[1] - 3) // stride + 1
             channels = filters
         self.cnn = nn.Sequential(*layers, nn.Flatten())
         self.linear = nn.Sequential(nn.Linear(channels * height * width, features_dim), nn.ReLU())
@@ -89,7 +88,7 @@ class SmallCNN(BaseFeaturesExtractor):
 
 
 def _has_channels_last(space: spaces.Space) -> bool:
-    first, middle, last = space.shape  # type: ignore[misc]
+    first, middle, last = space.shape or ()
     if first == middle == last:
         return space.dtype == np.bool_
     return first == middle or (middle != last and last < first)

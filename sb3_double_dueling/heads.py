@@ -48,9 +48,8 @@ class DuelingHead(nn.Module):
         if self.n_atoms > 1:
             value, advantage = value.unsqueeze(2), th.unflatten(advantage, 1, (self.n_atoms, -1))
         # As a sum, the mean takes one operation fewer.
-        q_values = (
-            th.sub(value, advantage.sum(dim=-1, keepdim=True), alpha=1 / advantage.shape[-1]) + advantage
-        )
+        total, n_actions = advantage.sum(dim=-1, keepdim=True), advantage.shape[-1]
+        q_values = th.sub(value, total, alpha=1 / n_actions) + advantage
         return q_values.flatten(1) if self.n_atoms > 1 else q_values
 
 

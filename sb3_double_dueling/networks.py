@@ -76,7 +76,7 @@ def _as_sb3_expects(obs: Any, space: spaces.Space) -> Any:
         return obs.unsqueeze(1) if isinstance(space, spaces.Box) and not space.shape else obs
     if isinstance(space, spaces.MultiDiscrete):
         return th.stack([obs[:, axis] - int(start) for axis, start in enumerate(space.start)], dim=1)
-    return obs - int(space.start)  # type: ignore[attr-defined]
+    return obs - int(space.start) if isinstance(space, spaces.Discrete) else obs
 
 
 class SavedAlone(BasePolicy):
@@ -113,9 +113,8 @@ class ValueNetwork(SavedAlone):
         options = NetworkOptions.pop(kwargs)
         super().__init__(*args, **kwargs)
         self.options, space = options, self.observation_space
-        self._adapts_observations = not starts_at_zero(space) or any(
-            isinstance(part, spaces.Box) and not part.shape for part in by_key(space).values()
-        )
+        has_scalar = any(isinstance(part, spaces.Box) and not part.shape for part in by_key(space).values())
+        self._adapts_observations = has_scalar or not starts_at_zero(space)
         scales = (options.normalize_observations, options.normalize_rewards)
         if any(scales):
             self.scaler = Scaler(space, *scales)

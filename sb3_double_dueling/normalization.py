@@ -45,24 +45,17 @@ class Scaler(nn.Module):
 
     def __init__(self, space: spaces.Space, observations: bool, rewards: bool) -> None:
         super().__init__()
-        shapes = {
-            key: part.shape
-            for key, part in by_key(space).items()
-            if observations
-            and isinstance(part, spaces.Box)
-            and part.dtype != bool
-            and not is_image_space(part)
-        }
-        self.keys = list(shapes)
-        self.parts = nn.ModuleList(RunningScale(shape, floor=1e-6) for shape in shapes.values())
+        boxes = {key: part for key, part in by_key(space).items() if isinstance(part, spaces.Box)}
+        boxes = {key: box for key, box in boxes.items() if box.dtype != bool and not is_image_space(box)}
+        self.keys = list(boxes) if observations else []
+        self.parts = nn.ModuleList(RunningScale(boxes[key].shape, floor=1e-6) for key in self.keys)
         self.returns = RunningScale((), floor=0.1) if rewards else None
 
     def forward(self, observations: Tensors) -> Tensors:
         parts = by_key(observations)
         for key, running in zip(self.keys, self.parts, strict=True):
-            parts[key] = ((parts[key] - running.mean) / running.scale).clamp(
-                -OBSERVATION_CLIP, OBSERVATION_CLIP
-            )
+            standard = (parts[key] - running.mean) / running.scale
+            parts[key] = standard.clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)
         return from_keys(parts)
 
     def is_empty(self) -> bool:

@@ -22,6 +22,10 @@ from sb3_double_dueling.networks import (
 )
 
 
+def _extractor(cls: type, options: dict[str, Any]) -> dict[str, Any]:
+    return {"features_extractor_class": cls, "features_extractor_kwargs": options}
+
+
 class ValuePolicy(SavedAlone):
     """Takes the stock policy's arguments, and those of ``networks.NetworkOptions`` by keyword."""
 
@@ -60,14 +64,12 @@ class ValuePolicy(SavedAlone):
         if stock is NatureCNN and not fits_nature_cnn(space, normalized):
             options = {key: value for key, value in options.items() if key != "normalized_image"}
             cnn = extractors.NatureCNN if extractors.is_large_float_image(space) else SmallCNN
-            return dict(kwargs, features_extractor_class=cnn, features_extractor_kwargs=options)
+            return kwargs | _extractor(cnn, options)
         if stock is CombinedExtractor and isinstance(space, spaces.Dict):
             images = [part for part in space.values() if is_image_space(part, normalized_image=normalized)]
             if not all(fits_nature_cnn(image, normalized) for image in images):
                 options = options | {"normalized_image": normalized}
-                return dict(
-                    kwargs, features_extractor_class=MultiInputExtractor, features_extractor_kwargs=options
-                )
+                return kwargs | _extractor(MultiInputExtractor, options)
         return kwargs
 
     def _network_arguments(self) -> dict[str, Any]:
@@ -113,7 +115,7 @@ class QuantileMultiInputPolicy(QuantileMlpPolicy, qrdqn_policies.MultiInputPolic
 
 
 #: For each stock policy, ours that builds the same network when ``dueling`` is off.
-COUNTERPARTS: dict[type, type[ValuePolicy]] = {
+COUNTERPARTS: dict[type[BasePolicy], type[ValuePolicy]] = {
     dqn_policies.DQNPolicy: MlpPolicy,
     dqn_policies.CnnPolicy: CnnPolicy,
     dqn_policies.MultiInputPolicy: MultiInputPolicy,
@@ -121,13 +123,8 @@ COUNTERPARTS: dict[type, type[ValuePolicy]] = {
     qrdqn_policies.CnnPolicy: QuantileCnnPolicy,
     qrdqn_policies.MultiInputPolicy: QuantileMultiInputPolicy,
 }
-_STOCK = (
-    dqn_policies.DQNPolicy,
-    dqn_policies.QNetwork,
-    qrdqn_policies.QRDQNPolicy,
-    qrdqn_policies.QuantileNetwork,
-)
-_GREEDY = (BasePolicy.predict, ValueNetwork._predict, *(owner._predict for owner in _STOCK))
+_NETWORKS = (ValueNetwork, dqn_policies.QNetwork, qrdqn_policies.QuantileNetwork)
+_GREEDY = (BasePolicy.predict, *(owner._predict for owner in (*_NETWORKS, *COUNTERPARTS)))
 
 
 def is_greedy(policy: BasePolicy, net: ValueNetwork) -> bool:

@@ -77,9 +77,8 @@ class DoubleDuelingQRDQN(DoubleDuelingBase, QRDQN):
         policy_kwargs = dict(policy_kwargs or {})
         if "optimizer_class" not in policy_kwargs:
             # QRDQN sets the same defaults, but drops the caller's optimizer_kwargs as it does so.
-            options = {"eps": 0.01 / RULES["batch_size"].check("batch_size", batch_size)} | (
-                policy_kwargs.get("optimizer_kwargs") or {}
-            )
+            eps = 0.01 / RULES["batch_size"].check("batch_size", batch_size)
+            options = {"eps": eps} | (policy_kwargs.get("optimizer_kwargs") or {})
             policy_kwargs.update(optimizer_class=th.optim.Adam, optimizer_kwargs=options)
         self._initialize(QRDQN, dict(locals()))
 

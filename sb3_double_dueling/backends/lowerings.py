@@ -39,11 +39,8 @@ def _convolve(
     patches = images.unfold(2, weight.shape[2], stride[0]).unfold(3, weight.shape[3], stride[1])
     if images.requires_grad or patches[:, 0, :, :, 0, 0].numel() > FEW_PIXELS:  # unfold's gradient is slow
         return NotImplemented
-    return (
-        F.linear(patches.permute(0, 2, 3, 1, 4, 5).flatten(3), weight.flatten(1), bias)
-        .permute(0, 3, 1, 2)
-        .contiguous()
-    )
+    pixels = F.linear(patches.permute(0, 2, 3, 1, 4, 5).flatten(3), weight.flatten(1), bias)
+    return pixels.permute(0, 3, 1, 2).contiguous()
 
 
 class Respelling(TorchFunctionMode):

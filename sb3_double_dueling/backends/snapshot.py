@@ -63,9 +63,8 @@ class Snapshot:
     def _look(self) -> list[Any]:
         seen: list[Any] = [list(map(th.Tensor.data_ptr, self._dense)), list(map(_IS_TRAINED, self._dense))]
         if (optimizer := self._optimizer) is not None:
-            seen += [
-                dict(group, lr=None, params=[*map(id, group["params"])]) for group in optimizer.param_groups
-            ]
+            for group in optimizer.param_groups:
+                seen.append(dict(group, lr=None, params=list(map(id, group["params"]))))
             seen.append([id(part) for state in optimizer.state.values() for part in state.values()])
             seen += ["step" in vars(optimizer), any(self._optimizer_hooks)]
         return [*seen, self._has_hooks(), th.get_num_threads()]

@@ -101,14 +101,15 @@ def mark(values: dict[Any, Any], fixed: Sequence[Any], depth: int = 1) -> Marks:
     return marks
 
 
-def compare(before: Marks, after: Marks) -> History:
+def changes(before: Marks, after: Marks) -> History:
+    """What became of each value between two calls of :func:`mark`."""
     history: History = dict.fromkeys(before)
     for name in before.keys() & after.keys():
         old, new = before[name], after[name]
         if old.checksum is not None and old.checksum == new.checksum:
             history[name] = old.checksum
         elif old.identity == new.identity:
-            history[name] = compare(old.parts, new.parts)
+            history[name] = changes(old.parts, new.parts)
     return history
 
 
@@ -137,7 +138,7 @@ class Merge:
         :param given: The marks of ``values`` before an episode was started, which changes no constant.
         :param now: Their marks after it.
         """
-        reset = compare(given, now)
+        reset = changes(given, now)
         for name in run.keys() - saved.keys():
             values.pop(name, None)
         for name, value in saved.items():
@@ -173,9 +174,9 @@ class Merge:
             elif isinstance(target, np.random.Generator):
                 target.bit_generator.state = value.bit_generator.state
             elif isinstance(target, list | deque | set):
+                refill = target.update if isinstance(target, set) else target.extend
                 target.clear()
-                items = deepcopy(list(value), self._memo)
-                target.update(items) if isinstance(target, set) else target.extend(items)
+                refill(deepcopy(list(value), self._memo))
             elif (parts := _parts(target)) is not None:
                 parts.clear()
                 parts.update(deepcopy(dict(_parts(value) or {}), self._memo))

@@ -30,7 +30,7 @@ class Rule(NamedTuple):
         )
 
 
-def number(low: float, high: float = math.inf) -> Rule:
+def real(low: float, high: float = math.inf) -> Rule:
     """A finite number within limits."""
 
     def accepts(value: Any) -> bool:
@@ -43,13 +43,13 @@ def number(low: float, high: float = math.inf) -> Rule:
 
 def count(low: int, high: float = math.inf) -> Rule:
     """A whole number within limits, which may be written like 1e5."""
-    within = number(low, high)
+    within = real(low, high)
     expected = within.expected.replace("a number", "a whole number")
     return Rule(lambda value: within.accepts(value) and value == int(value), expected, int)
 
 
 SWITCH = Rule(lambda value: isinstance(value, bool | np.bool_), "True or False", bool)
-FRACTION = number(0, 1)
+FRACTION = real(0, 1)
 
 
 def as_flags(masks: Any, n_actions: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_double_dueling.common.files import atomic_write
 from sb3_double_dueling.common.rng import private_rngs
-from sb3_double_dueling.common.rules import number
+from sb3_double_dueling.common.rules import real
 from sb3_double_dueling.gap.measure import complete_settings, measure, open_stage
 from sb3_double_dueling.gap.output import tagged, write_charts, write_result
 from sb3_double_dueling.gap.result import GapResult
@@ -31,7 +31,7 @@ class PredictionGapCallback(BaseCallback):
     ):
         super().__init__(verbose)
         self._settings = complete_settings(**measure_kwargs)
-        self.eval_env, self.eval_freq = eval_env, number(1).check("eval_freq", eval_freq)
+        self.eval_env, self.eval_freq = eval_env, real(1).check("eval_freq", eval_freq)
         self.history: list[tuple[int, GapResult]] = []
         self._stage: Stage | None = None
 

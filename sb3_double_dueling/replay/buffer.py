@@ -1,5 +1,6 @@
 """The default replay buffer."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import repeat
@@ -30,14 +31,13 @@ def _stored(name: str) -> property:
     """One of SB3's observation attributes, which the stores hold."""
 
     def get(buffer: "TransitionBuffer") -> Any:
-        return buffer._by_key({key: getattr(store, name) for key, store in buffer._stores.items()})
+        parts = {key: getattr(store, name) for key, store in buffer._stores.items()}
+        return parts.get(None, parts)
 
     def put(buffer: "TransitionBuffer", value: Any) -> None:
         for key, store in buffer._stores.items():
             if isinstance(store, FrameStore):
-                raise ValueError(
-                    "Images share their frames, so they are read-only. Fill the buffer with add()."
-                )
+                raise ValueError("Images share their frames, so they are read-only. Use add().")
             setattr(store, name, value if key is None else value[key])
 
     return property(get, put)
@@ -86,9 +86,8 @@ class TransitionBuffer(ReplayBuffer):
         gamma: float = 0.99,
     ) -> None:
         # ReplayBuffer.__init__ would allocate the arrays that the stores replace.
-        BaseBuffer.__init__(
-            self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
-        )
+        n_rows = max(buffer_size // n_envs, 1)
+        BaseBuffer.__init__(self, n_rows, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = n_steps, gamma
@@ -101,9 +100,7 @@ class TransitionBuffer(ReplayBuffer):
         space = self.observation_space
         parts: dict[Any, Any] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
         self._stores = {key: make_store(*shape, part) for key, part in parts.items()}
-        self._observation_bytes = sum(
-            np.prod(part.shape, dtype=int) * part.dtype.itemsize for part in parts.values()
-        )
+        self._observation_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for part in parts.values())
         self.actions = np.zeros((*shape, 1), np.int64)
         self.rewards, self.dones, self.timeouts = (np.zeros(shape, np.float32) for _ in range(3))
         #: Whether the next row holds the next step of the same episode.
@@ -113,9 +110,6 @@ class TransitionBuffer(ReplayBuffer):
         self.next_masks: np.ndarray | None = None
         self.sampler: PrioritizedSampler | None = None
         self._open = False
-
-    def _by_key(self, values: dict[Any, Any]) -> Any:
-        return values.get(None, values)
 
     observations = _stored("observations")
     next_observations = _stored("next_observations")
@@ -185,10 +179,10 @@ class TransitionBuffer(ReplayBuffer):
 
     def _last_steps(
         self, slots: np.ndarray, env: VecNormalize | None
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | np.float32]:
         """For the return from each slot: its last slot, its sum, and gamma to its length."""
         if self.n_steps == 1:
-            return slots, self._normalize_reward(self.rewards.take(slots), env), np.float32(self.gamma)  # type: ignore[return-value]
+            return slots, self._normalize_reward(self.rewards.take(slots), env), np.float32(self.gamma)
         ahead = (slots + self.n_envs * np.arange(self.n_steps)[:, None]) % self.rewards.size
         taken = np.ones(ahead.shape, bool)
         np.logical_and.accumulate(self.continues.take(ahead[:-1]), out=taken[1:])
@@ -234,9 +228,7 @@ class TransitionBuffer(ReplayBuffer):
 
     def _n_filled(self) -> int:
         if self.size() == 0:
-            raise ValueError(
-                "The replay buffer is empty. Collect steps with learn(), or add() logged ones first."
-            )
+            raise ValueError("The replay buffer is empty. Collect steps with learn(), or add() logged ones.")
         return self.size() * self.n_envs
 
     def uniform_batches(
@@ -278,10 +270,8 @@ class TransitionBuffer(ReplayBuffer):
         last, returns, powers = self._last_steps(slots, env)
         terminated = self.dones.take(last) * (1 - self.timeouts.take(last))
         columns = (self.actions.take(slots), terminated, returns, np.full_like(returns, powers))
-        actions, dones, rewards, discounts = (
-            th.from_numpy(column[:, None]).to(self.device) for column in columns
-        )
-        to_device = partial(th.Tensor.to, device=self.device)
+        to_device = partial(th.as_tensor, device=self.device)
+        actions, dones, rewards, discounts = (to_device(column[:, None]) for column in columns)
         obs, next_obs = (for_each(to_device, part) for part in self._tensors(slots, last, env))
         samples: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return samples(obs, actions, next_obs, dones, rewards, discounts if self.n_steps > 1 else None)

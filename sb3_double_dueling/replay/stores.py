@@ -34,10 +34,8 @@ class ArrayStore:
 
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The observations in ``slots``, and the next observations in ``next_slots``."""
-        shape = self._flat_shape
-        return self.observations.reshape(shape).take(slots, 0), self.next_observations.reshape(shape).take(
-            next_slots, 0
-        )
+        observations = self.observations.reshape(self._flat_shape).take(slots, 0)
+        return observations, self.next_observations.reshape(self._flat_shape).take(next_slots, 0)
 
     def dump(self, n_rows: int) -> Any:
         """The first rows, as plain data."""
@@ -95,16 +93,13 @@ class FrameStore:
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The observations in ``slots``, and the next observations in ``next_slots``."""
         images, next_images = self._images
-        wanted = [images[slot] for slot in slots.tolist()] + [
-            next_images[slot] for slot in next_slots.tolist()
-        ]
+        wanted = [images[slot] for slot in slots.tolist()]
+        wanted += [next_images[slot] for slot in next_slots.tolist()]
         # One block for both: malloc would give two back to the system, and fault them in again each time.
         array = np.frombuffer(bytearray().join([frame for image in wanted for frame in image]), self.dtype)
-        array = (
-            array.reshape(-1, *self._frames_shape).transpose(0, 2, 3, 1)
-            if self._channels_last
-            else array.reshape(-1, *self.shape)
-        )
+        array = array.reshape(-1, *(self._frames_shape if self._channels_last else self.shape))
+        if self._channels_last:
+            array = array.transpose(0, 2, 3, 1)
         return array[: len(slots)], array[len(slots) :]
 
     def __len__(self) -> int:

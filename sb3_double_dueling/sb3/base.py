@@ -25,7 +25,7 @@ from sb3_double_dueling import td
 from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.backends import Backend, has_bfloat16, training_here
 from sb3_double_dueling.common.files import PathOrFile, open_to_load, open_to_save
-from sb3_double_dueling.common.rules import count, number
+from sb3_double_dueling.common.rules import count, real
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.common.trees import Arrays, leaves
 from sb3_double_dueling.networks import ValueNetwork
@@ -286,7 +286,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> Model:
         """Train. The arguments are SB3's, but none is required. The log is named after the class."""
-        number(0).check("total_timesteps", total_timesteps)
+        real(0).check("total_timesteps", total_timesteps)
         self._tb_log_name, self._is_offline = tb_log_name or type(self).__name__, False
         self._plan(total_timesteps, reset_num_timesteps)
         return self._run(total_timesteps, callback, log_interval, reset_num_timesteps, progress_bar)
@@ -350,15 +350,16 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self._is_dirty = True  # a write to __dict__ is not watched
         self._check_can_train()
         # Callbacks read the local variables of SB3's learn().
-        seen = dict(self=self, log_interval=log_interval, tb_log_name=self._tb_log_name)
-        seen.update(reset_num_timesteps=reset, progress_bar=bar)
+        name = self._tb_log_name
+        seen = dict(self=self, log_interval=log_interval, tb_log_name=name, reset_num_timesteps=reset)
+        seen.update(progress_bar=bar)
         with self._running() as loop:
             if self._is_offline:
-                total, callback = self._start_counting(steps, reset), self._init_callback(callback)
+                total, callback = self._start_counting(steps, reset, name), self._init_callback(callback)
                 callback.on_training_start(dict(seen, total_timesteps=total, callback=callback), globals())
                 loop.run_offline(callback, log_interval, bar, self.learner.update_target)
             else:
-                total, callback = self._setup_learn(steps, callback, reset, self._tb_log_name, bar)
+                total, callback = self._setup_learn(steps, callback, reset, name, bar)
                 callback.on_training_start(dict(seen, total_timesteps=total, callback=callback), globals())
                 loop.run(callback, log_interval)
                 self._follow_env().leave()
@@ -416,12 +417,12 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             self._update_exploration_rate()
         return total_timesteps, self._init_callback(callback, progress_bar)
 
-    def _start_counting(self, steps: int, reset: bool, tb_log_name: str | None = None) -> int:
+    def _start_counting(self, steps: int, reset: bool, tb_log_name: str) -> int:
         if self._seeds_next_run and self.seed is not None:
             work = [self._n_calls, self._n_updates]  # a loaded model must not replay its first steps
             later = int(np.random.default_rng([self.seed, *work]).integers(2**31))
             self.set_random_seed(later if any(work) else self.seed)
-        return start_counting(self, steps, reset, tb_log_name or self._tb_log_name)
+        return start_counting(self, steps, reset, tb_log_name)
 
     def collect_rollouts(
         self,

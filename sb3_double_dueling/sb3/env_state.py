@@ -15,7 +15,7 @@ from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, unwrap_vec_normalize
 
-from sb3_double_dueling.common.merging import History, Marks, Merge, StatePickler, compare, mark
+from sb3_double_dueling.common.merging import History, Marks, Merge, StatePickler, changes, mark
 from sb3_double_dueling.common.wrappers import is_time_limit, layers
 from sb3_double_dueling.sb3.patches import Patch, call_on_env
 
@@ -65,7 +65,7 @@ def _dump(outside: Sequence[Any], start: list[Marks], env: Any) -> tuple[bytes, 
         StatePickler(file := io.BytesIO(), _fixed(env, outside)).dump(_states(env) + generators)
     except Exception:  # pickling runs the env's own code
         return None
-    return file.getvalue(), list(map(compare, start, _marks(outside, env)))
+    return file.getvalue(), list(map(changes, start, _marks(outside, env)))
 
 
 def _load(

@@ -69,6 +69,7 @@ class Loop:
         self._patches.close()
 
     def _step_in(self, env: VecEnv, masking: bool) -> None:
+        """Have the collector step this env, with the patches that it needs."""
         if self._patched != (id(env), masking) or env is not self.collector.env:
             self.collector.use(env)
             self._patched = id(env), masking
@@ -136,12 +137,9 @@ class Loop:
         model, collector, go_on = self.model, self.collector, True
         has_callback = type(callback) is not ConvertCallback or callback.callback is not None
         if has_callback:  # it may read the local variables of SB3's loop
-            seen: dict[str, Any] = dict(
-                self=model, action_noise=None, callback=callback, train_freq=train_freq
-            )
-            seen.update(
-                replay_buffer=replay_buffer, learning_starts=learning_starts, log_interval=log_interval
-            )
+            seen: dict[str, Any] = dict(self=model, callback=callback, train_freq=train_freq)
+            seen.update(replay_buffer=replay_buffer, action_noise=None)
+            seen.update(learning_starts=learning_starts, log_interval=log_interval)
         own_env, n_envs, by_steps = model.env, env.num_envs, train_freq.unit is TrainFrequencyUnit.STEP
         self._step_in(env, masking := self.settings().action_masking)
         self.finish_step(replay_buffer, log_interval)

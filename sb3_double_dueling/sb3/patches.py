@@ -122,9 +122,7 @@ def _step_dummy(venv: Any, _: Callable) -> VecEnvStepReturn:
         info["TimeLimit.truncated"] = truncated and not terminated
         if terminated or truncated:
             info["terminal_observation"] = obs
-        infos.append(
-            {key: part if type(part) in _IMMUTABLE else deepcopy(part) for key, part in info.items()}
-        )
+        infos.append({key: x if type(x) in _IMMUTABLE else deepcopy(x) for key, x in info.items()})
         if terminated or truncated:
             obs, venv.reset_infos[index] = env.reset()
         for key, column in venv.buf_obs.items():

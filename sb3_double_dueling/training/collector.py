@@ -33,6 +33,7 @@ RAW_FINAL_KEY = "raw_terminal_observation"
 #: A model's own statistics take in this many steps at once, which shares out the cost of an update.
 STATISTICS_BATCH = 64
 
+_MONITORS = (Monitor, RecordEpisodeStatistics)
 Infos = list[dict[str, Any]]
 
 
@@ -119,10 +120,9 @@ class Collector:
         self._normalizer = normalizer = unwrap_vec_normalize(env)
         self._base, self._checked = layers(env)[-1], None
         self._reset_info = self._first_reset_info()
-        self._is_monitored = any(isinstance(layer, VecMonitor) for layer in layers(env)) or (
-            isinstance(self._base, DummyVecEnv | SubprocVecEnv)
-            and any(env.env_is_wrapped(kind, 0)[0] for kind in (Monitor, RecordEpisodeStatistics))
-        )
+        self._is_monitored = any(isinstance(layer, VecMonitor) for layer in layers(env))
+        if isinstance(self._base, DummyVecEnv | SubprocVecEnv):  # others may not answer
+            self._is_monitored |= any(env.env_is_wrapped(kind, 0)[0] for kind in _MONITORS)
         if normalizer is not None:
             # SB3 adds this wrapper by itself, outside all others.
             outside = layers(env)[: layers(env).index(normalizer)]

@@ -45,7 +45,6 @@ class Learner:
         self._work_done = 0.0
         self._unread: list[th.Tensor] = []
         self._unused: list[str] = []
-        self._fused: HeldAdam | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Learner, (), {"pays": self.pays}  # a copy makes its own captures
@@ -66,11 +65,8 @@ class Learner:
             if net.training:
                 net.eval()
         source = (structure, optimizer, settings.double, settings.compile, self.pays)
-        if (
-            source != self._source
-            or self._snapshot.changed()
-            or (self._fused and self._fused.counts_differ())
-        ):
+        is_stale = source != self._source or self._snapshot.changed()
+        if is_stale or (self._captures and self._adam and self._adam.counts_differ()):
             self._set_up(structure, optimizer, settings)
             self._source = source
         self._settings = settings
@@ -102,7 +98,6 @@ class Learner:
         self._actors: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
         self._backend = self._choose(settings.compile)
         self._captures = self._backend.name != "eager"
-        self._fused = adam if self._captures else None  # it steps inside the captured update
         if self._captures:
             self._accelerator.start(snapshot)
 

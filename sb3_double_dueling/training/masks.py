@@ -62,10 +62,8 @@ class MaskReader:
         if not self.has_method:
             # After an automatic reset, the step's info describes the episode that ended.
             firsts = vars(self._base).get("reset_infos") or [{}] * len(infos)
-            self.reported = [
-                (first if done else info).get(INFO_KEY)
-                for first, done, info in zip(firsts, dones, infos, strict=True)
-            ]
+            rows = zip(firsts, dones, infos, strict=True)
+            self.reported = [(first if done else info).get(INFO_KEY) for first, done, info in rows]
 
     def read(self) -> np.ndarray:
         """The legal actions now, as a boolean (envs, actions) array."""

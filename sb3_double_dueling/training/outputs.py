@@ -80,9 +80,8 @@ def check_first_output(name: str, method: str, result: Any, space: spaces.Space)
     for field, value in zip(fields[1:-1], result[1:-1], strict=True):
         if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
             raise ValueError(f"{name}.{method}() must return one number or bool as {field}, not {value!r}.")
-    given = (
-        result[0] if isinstance(space, spaces.Dict) and isinstance(result[0], Mapping) else {"": result[0]}
-    )
+    # A pandas Series has items too, but is one array.
+    given = result[0] if isinstance(result[0], Mapping) else {"": result[0]}
     for key, part in by_key(space).items():
         value, what = np.asarray(given.get(key)), f"obs[{key!r}]" if key else "obs"
         with suppress(TypeError, ValueError):  # a row of a DataFrame may hold its numbers as objects

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_type_hints
 
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
-from sb3_double_dueling.common.rules import FRACTION, SWITCH, Rule, count, number
+from sb3_double_dueling.common.rules import FRACTION, SWITCH, Rule, count, real
 from sb3_double_dueling.schedules import DefaultExploration, ExponentialSchedule
 
 
@@ -28,9 +28,9 @@ _EPSILON = Rule(
     lambda value: value is None or _is_schedule(value) or isinstance(value, ExponentialSchedule),
     "None, an ExponentialSchedule, or a function of the progress remaining",
 )
-_RATE = number(0).or_else(_is_schedule, "or a schedule")
+_RATE = real(0).or_else(_is_schedule, "or a schedule")
 _BETA = FRACTION.or_else(lambda value: value is None or _is_schedule(value), "None, or a schedule")
-_CLIP = number(0).or_else(lambda value: value in (None, math.inf), "or None")
+_CLIP = real(0).or_else(lambda value: value in (None, math.inf), "or None")
 _LOSS = Rule(lambda value: value in ("huber", "mse"), '"huber" or "mse"')
 _COMPILE = SWITCH.or_else(lambda value: value == "auto", 'or "auto"')
 _EVERY_4_STEPS = TrainFreq(4, TrainFrequencyUnit.STEP)
@@ -42,7 +42,7 @@ class Settings:
 
     learning_rate: Annotated[float | Schedule, _RATE] = 1e-4
     buffer_size: Annotated[int, count(1, 10**9)] = 1_000_000
-    learning_starts: Annotated[float, number(0)] = 100
+    learning_starts: Annotated[float, real(0)] = 100
     batch_size: Annotated[int, count(1, 10**6)] = 32
     tau: Annotated[float, FRACTION] = 1.0
     gamma: Annotated[float, FRACTION] = 0.99
@@ -50,8 +50,8 @@ class Settings:
     gradient_steps: Annotated[int, count(-1)] = 1
     optimize_memory_usage: Annotated[bool, SWITCH] = False
     n_steps: Annotated[int, count(1, 10**4)] = 1
-    target_update_interval: Annotated[float, number(0)] = 10_000
-    exploration_fraction: Annotated[float, number(0)] = 0.1
+    target_update_interval: Annotated[float, real(0)] = 10_000
+    exploration_fraction: Annotated[float, real(0)] = 0.1
     exploration_initial_eps: Annotated[float, FRACTION] = 1.0
     exploration_final_eps: Annotated[float, FRACTION] = 0.05
     max_grad_norm: Annotated[float | None, _CLIP] = 10
@@ -60,7 +60,7 @@ class Settings:
     loss: Annotated[str, _LOSS] = "huber"
     exploration_schedule: Annotated[Schedule | ExponentialSchedule | None, _EPSILON] = None
     prioritized_replay: Annotated[bool, SWITCH] = False
-    priority_alpha: Annotated[float, number(0, 4)] = 0.6
+    priority_alpha: Annotated[float, real(0, 4)] = 0.6
     priority_beta: Annotated[float | Schedule | None, _BETA] = None
     action_masking: Annotated[bool, SWITCH] = False
     noisy: Annotated[bool, SWITCH] = False
