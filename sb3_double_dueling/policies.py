@@ -123,8 +123,8 @@ COUNTERPARTS: dict[type[BasePolicy], type[ValuePolicy]] = {
     qrdqn_policies.CnnPolicy: QuantileCnnPolicy,
     qrdqn_policies.MultiInputPolicy: QuantileMultiInputPolicy,
 }
-_NETWORKS = (ValueNetwork, dqn_policies.QNetwork, qrdqn_policies.QuantileNetwork)
-_GREEDY = (BasePolicy.predict, *(owner._predict for owner in (*_NETWORKS, *COUNTERPARTS)))
+_NETWORKS: list[type[BasePolicy]] = [ValueNetwork, dqn_policies.QNetwork, qrdqn_policies.QuantileNetwork]
+_GREEDY = (BasePolicy.predict, *(owner._predict for owner in _NETWORKS + list(COUNTERPARTS)))
 
 
 def is_greedy(policy: BasePolicy, net: ValueNetwork) -> bool:

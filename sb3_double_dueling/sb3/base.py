@@ -361,6 +361,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             else:
                 total, callback = self._setup_learn(steps, callback, reset, name, bar)
                 callback.on_training_start(dict(seen, total_timesteps=total, callback=callback), globals())
+                self._prepare_learner()
                 loop.run(callback, log_interval)
                 self._follow_env().leave()
         self._report_updates()
@@ -464,9 +465,12 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        collector, settings = self.collector, self._settings
+        collector, settings, result = self.collector, self._settings, (new_obs, reward, dones, infos)
         obs, pending = collector.rollout.obs, collector.rollout.pending
-        step = Step(buffer_action, new_obs, reward, dones, infos, *(pending[5:] if pending else (None, None)))
+        if pending is None:  # a subclass stepped the env itself
+            step = collector.observe(buffer_action, result, settings.action_masking)
+        else:
+            step = Step(buffer_action, *result, pending.next_masks, pending.raw)
         collector.store(replay_buffer, step)
         if settings.normalize_observations or settings.normalize_rewards:
             collector.update_statistics(self._nets()[0].scaler, obs, step, settings.gamma)

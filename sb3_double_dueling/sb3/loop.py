@@ -86,6 +86,7 @@ class Loop:
         """Collect and train in turn, until the run's last step or until a callback says stop."""
         model, total = self.model, self.model._total_timesteps
         assert model.env is not None and model.replay_buffer is not None
+        self._step_in(model.env, self.settings().action_masking)
         self.is_sealed = _runs_only_known_code(model, model.env, callback)
         while model.num_timesteps < total or self.collector.rollout.steps:
             settings = self.settings()

@@ -194,11 +194,18 @@ class Collector:
 
         :param number: The count of steps, for error messages.
         """
-        rollout, normalizer, self.check.step = self.rollout, self._normalizer, number
+        rollout, self.check.step = self.rollout, number
         if masking and (rollout.masks is None or self._masks is None):  # a subclass chose its own actions
             self.read_masks()
         rollout.needs_reset = True  # until the step has returned
-        obs, rewards, dones, infos = self.env.step(actions)
+        rollout.pending = self.observe(buffer_actions, self.env.step(actions), masking)
+        rollout.needs_reset = False
+        rollout.steps += 1
+        return rollout.pending
+
+    def observe(self, buffer_actions: np.ndarray, result: tuple, masking: bool) -> Step:
+        """What the env's ``step`` has just returned, with what the buffer needs beside it."""
+        rollout, normalizer, (obs, rewards, dones, infos) = self.rollout, self._normalizer, result
         rewards, dones = np.asarray(rewards), np.asarray(dones)  # a third party's may give lists
         self._reset_info, raw, next_masks = self._first_reset_info(), None, None
         if normalizer is not None:
@@ -217,10 +224,7 @@ class Collector:
         if masking and self._masks is not None:
             next_masks = self._masks.next_masks(dones, infos)
             rollout.reported_masks = self._masks.reported
-        rollout.pending = Step(buffer_actions, obs, rewards, dones, infos, next_masks, raw)  # type: ignore[arg-type]
-        rollout.needs_reset = False
-        rollout.steps += 1
-        return rollout.pending
+        return Step(buffer_actions, obs, rewards, dones, infos, next_masks, raw)
 
     def store(self, buffer: ReplayBuffer, step: Step) -> None:
         """Put a step in the buffer. It holds raw values, and VecNormalize scales them when sampled."""

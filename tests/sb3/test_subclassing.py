@@ -47,6 +47,19 @@ def test_a_loop_of_ones_own_stores_the_true_last_state_under_vec_normalize():
     assert model.replay_buffer.next_observations[6, 0].tolist() == [1, 7]
 
 
+class StockRollouts(DoubleDuelingDQN):
+    collect_rollouts = OffPolicyAlgorithm.collect_rollouts
+
+
+def test_sb3s_own_rollouts_store_raw_values_and_masks():
+    def run(cls):
+        env = VecNormalize(make_vec_env(masked_env))
+        return make(env, cls, action_masking=True).learn(60).replay_buffer
+
+    for name in ("observations", "next_observations", "rewards", "next_masks"):
+        assert np.array_equal(getattr(run(StockRollouts), name), getattr(run(DoubleDuelingDQN), name))
+
+
 class StockUpdate(DoubleDuelingDQN):
     train = DQN.train
 
