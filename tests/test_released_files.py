@@ -1,10 +1,12 @@
 """Files that a release wrote. They must open in every later one, so never write these fixtures again."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
@@ -69,6 +71,25 @@ def test_each_kind_of_network_predicts_as_it_did_and_trains_on(name):
     obs = env.reset()[0]
     assert model.q_values(obs) == pytest.approx(MODELS[name]["q_values"], abs=1e-5)
     assert model.learn(20).q_values(obs) != pytest.approx(MODELS[name]["q_values"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["normalize_options", "vec_normalize"])
+def test_version_2_plays_on_raw_observations_and_trains_on(name):
+    expected = json.loads((FIXTURES / "models_2" / "expected.json").read_text())[name]
+    obs = gym.make("CartPole-v1").reset(seed=0)[0]
+    model = load_model(FIXTURES / "models_2" / name, "CartPole-v1")
+    assert model.agent().step(obs[None])[1][0] == pytest.approx(expected, abs=1e-5)
+    assert model.learn(20).agent().step(obs[None])[1][0] != pytest.approx(expected, abs=1e-5)
+
+
+def test_a_version_1_buffer_gains_the_masks_that_it_implies():
+    """It has wrapped around. Its env shows the mask as the observation."""
+    buffer = pickle.loads((FIXTURES / "masked_buffer_1.pkl").read_bytes())
+    is_first = np.roll(buffer.dones, 1, axis=0) == 1
+    is_first[buffer.pos] = True  # the step before the oldest one is gone
+    assert buffer.full and 0 < is_first.mean() < 0.5
+    assert np.array_equal(buffer.masks, (buffer.observations == 1) & ~is_first[..., None])
+    assert next(buffer.uniform_batches(1, 64)).masks.any(dim=1).all()
 
 
 def test_policy_saved_alone():
