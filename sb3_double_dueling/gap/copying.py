@@ -101,11 +101,13 @@ def _plain_attributes(base: gym.Env) -> dict[str, bytes]:
 class Blueprint:
     """A pickle of a whole env; or else of its wrappers and plain attributes, and how to construct the rest.
 
-    :param may_rebuild: Whether the second will do.
+    :param may_rebuild: Whether the rest may be constructed anew.
+    :param has_spare: Whether the caller can otherwise take it from an older copy.
     """
 
-    def __init__(self, env: gym.Env, may_rebuild: bool) -> None:
+    def __init__(self, env: gym.Env, may_rebuild: bool, has_spare: bool) -> None:
         self.construct: Callable[[], gym.Env] | None = None
+        self.is_whole = True
         base: Any = env.unwrapped
         try:
             if isinstance(base, gym.utils.EzPickle):
@@ -117,14 +119,18 @@ class Blueprint:
                 self.construct = partial(gym.make, replace(spec, kwargs=spec.kwargs | quiet))
             elif may_rebuild and base.render_mode != "human" and isinstance(base, gym.utils.EzPickle):
                 self.construct = partial(deepcopy, env.unwrapped)
-            else:
+            elif not has_spare:
                 raise
+            self.is_whole = False
             attributes = {name: vars(base)[name] for name in _plain_attributes(base)}
             self._data, self._kept = _pickled((env, attributes), base)
 
     def load(self, base: gym.Env | None = None) -> tuple[gym.Env, dict[str, Any]]:
         """A copy, around ``base`` if that had to be constructed, and the attributes to give to ``base``."""
         return _Unpickler(self._data, self._kept | {"base": base}).load()
+
+    def new_env(self) -> gym.Env:
+        return self.construct() if self.construct else self.load()[0]
 
 
 class Copier(ExitStack):
@@ -136,7 +142,7 @@ class Copier(ExitStack):
 
     def __init__(self, venv: VecEnv, may_rebuild: bool) -> None:
         super().__init__()
-        self._venv, self._draw = venv, partial(Blueprint, may_rebuild=may_rebuild)
+        self._venv, self._may_rebuild = venv, may_rebuild
         self._bases: list[gym.Env] = []
         self._handles: set[str] = set()
         self._last: dict[int, Blueprint] = {}
@@ -144,15 +150,13 @@ class Copier(ExitStack):
     def copies(self, indices: list[int], cleanup: ExitStack) -> list[gym.Env]:
         """A copy of the env at each index. They serve until the next call."""
         try:
-            found = {index: call_on_env(self._venv, index, self._draw) for index in set(indices)}
-            if None in found.values():
-                raise ValueError(f"its {type(self._venv).__name__} does not give its envs out")
+            found = {index: self._draw(index) for index in set(indices)}
             envs = [self._build(place, found[index]) for place, index in enumerate(indices)]
             self._last |= found
         except Exception as error:
             if not self._last.keys() >= set(indices):
                 raise ValueError(f"The env cannot be copied ({error}). {WHAT_TO_PASS}") from error
-            # It has opened a window or a file since then, which is no reason to end a run.
+            # A wrapper has opened a file since then, which is no reason to end a run.
             warnings.warn(
                 f"The env can no longer be copied ({error}): the gap is of an older copy.", stacklevel=2
             )
@@ -163,11 +167,20 @@ class Copier(ExitStack):
                 cleanup.callback(close_quietly, base)
         return envs
 
+    def _draw(self, index: int) -> Blueprint:
+        older = self._last.get(index)
+        draw = partial(Blueprint, may_rebuild=self._may_rebuild, has_spare=older is not None)
+        if (blueprint := call_on_env(self._venv, index, draw)) is None:
+            raise ValueError(f"its {type(self._venv).__name__} does not give its envs out")
+        if older and not (blueprint.is_whole or blueprint.construct):  # the env has since opened a file
+            blueprint.construct = older.construct or older.new_env
+        return blueprint
+
     def _build(self, place: int, blueprint: Blueprint) -> gym.Env:
-        if blueprint.construct is None:
+        if blueprint.is_whole:
             return blueprint.load()[0]
         while len(self._bases) <= max(place, 1):
-            self._bases.append(blueprint.construct().unwrapped)
+            self._bases.append(blueprint.new_env().unwrapped)
             self.callback(close_quietly, self._bases[-1])
             if len(self._bases) == 2:
                 self._handles = _handles(*self._bases)

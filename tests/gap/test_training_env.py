@@ -273,3 +273,13 @@ def test_an_env_that_holds_the_model_is_measured_and_training_is_the_same(algori
     callback = PredictionGapCallback(eval_freq=20, **FEW)
     assert rewards(callback) == rewards(None)
     assert len(callback.history) == 3 and 0 < callback.history[-1][1].realized < 1
+
+
+@pytest.mark.parametrize("options", [{}, FORKED], ids=["dummy", "subproc"])
+def test_the_gap_follows_a_curriculum_after_the_env_has_opened_something(options):
+    class Logging(Wage):
+        def promote(self):
+            self.log, self.reward = threading.Lock(), 3.0
+
+    venv = make_vec_env(Logging, 2, **options)
+    assert realized_over_time(venv, lambda model: model.env.env_method("promote")) == [1, 3, 3]
