@@ -1,6 +1,5 @@
 """The default dueling head beside the stock net and the parameter-matched head, on narrow nets."""
 
-import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,8 @@ from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN
 from sb3_double_dueling.experiments.statistics import mean_interval
 
 EPISODES = 50
+#: The default head was chosen on seeds below this.
+FIRST_SEED = 200
 
 
 def play(model: Any, env: gym.Env, outcome: Callable[[dict[str, Any]], float]) -> float:
@@ -61,20 +62,21 @@ def identity(ours: bool, options: dict[str, Any], seed: int) -> float:
     return play(model.learn(500), IdentityEnv(4, ep_length=10), lambda info: 10 * info["episode"]["r"])
 
 
-TASKS = {"HER, 10-bit flipping, [64, 64]": bit_flipping, "QR-DQN, IdentityEnv(4), [32]": identity}
+TASKS = {
+    "HER, 10-bit flipping, [64, 64]": (bit_flipping, 24),
+    "QR-DQN, IdentityEnv(4), [32]": (identity, 100),
+}
 HEADS = {"Stock": (False, {}), "Default": (True, {}), "Matched": (True, {"match_parameters": True})}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=24)
-    seeds = range(parser.parse_args().seeds)
     th.set_num_threads(1)
-    print(f"| Success, % | {' | '.join(HEADS)} |\n|---|---|---|---|")
-    for name, task in TASKS.items():
+    print(f"| Success, % | Seeds | {' | '.join(HEADS)} |\n|---|---|---|---|---|")
+    for name, (task, n_seeds) in TASKS.items():
+        seeds = range(FIRST_SEED, FIRST_SEED + n_seeds)
         scores = [[task(ours, dict(options), seed) for seed in seeds] for ours, options in HEADS.values()]
         cells = ["{:.0f} ({:.0f} to {:.0f})".format(*mean_interval(np.array(each))) for each in scores]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {n_seeds} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ from sb3_double_dueling.common.trees import by_key
 from sb3_double_dueling.heads import DuelingHead, add_noise
 from sb3_double_dueling.normalization import Scaler
 
-#: Each dueling stream keeps the last layer's width up to this. Narrower ones learn worse than stock DQN.
-MIN_STREAM_WIDTH = 128
+#: A narrower last layer is doubled, up to this. Sharing it out as it is learns worse than stock DQN.
+WIDE_LAYER = 256
 #: The share of the plain net's parameters that a dueling net may lack when its streams share a layer.
 PARAMETER_TOLERANCE = 0.1
 #: Hidden layers of each stream when the plain net has no dense layer to split.
@@ -148,11 +148,12 @@ class ValueNetwork(SavedAlone):
         n_atoms = n_outputs // int(self.action_space.n)
         if not stream_arch and trunk_grad_scale != 1.0:
             raise ValueError("trunk_grad_scale needs streams that stand apart: set stream_arch, e.g. [512].")
-        stream = min(width, MIN_STREAM_WIDTH)
-        if not stream_arch and self.net_arch and width < 2 * stream and not self.options.match_parameters:
-            self.layers[-3] = nn.Linear(self.layers[-3].in_features, 2 * stream)  # type: ignore[arg-type]
-            value, advantage = nn.Linear(stream, n_atoms), nn.Linear(stream, n_outputs)
-            return DuelingHead(value, advantage, n_atoms, split=(stream, stream))
+        if not stream_arch and self.net_arch and width < WIDE_LAYER and not self.options.match_parameters:
+            width = min(2 * width, WIDE_LAYER)
+            self.layers[-3] = nn.Linear(self.layers[-3].in_features, width)  # type: ignore[arg-type]
+            n_value = max(1, width // 4)  # A decides the actions, so it gains more from a unit than V does
+            value, advantage = nn.Linear(n_value, n_atoms), nn.Linear(width - n_value, n_outputs)
+            return DuelingHead(value, advantage, n_atoms, split=(n_value, width - n_value))
         if not stream_arch and width > 1 and self._ends_in_dense_layer():
             # A unit given to V saves a weight per action, which adds up where the read-out is large.
             spare = PARAMETER_TOLERANCE * sum(parameter.numel() for parameter in self.parameters())

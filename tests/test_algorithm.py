@@ -89,7 +89,7 @@ def test_q_values_and_their_parts():
     value, advantage = model.value_and_advantage(batch)
     *trunk, head = model.q_net.q_net
     hidden = th.nn.Sequential(*trunk)(th.tensor(batch, dtype=th.float32))
-    assert value == pytest.approx(head.value(hidden[:, :64])[:, 0].detach().numpy(), abs=1e-6)
+    assert value == pytest.approx(head.value(hidden[:, :32])[:, 0].detach().numpy(), abs=1e-6)
     assert value[:, None] + advantage == pytest.approx(q_values, abs=1e-6)
     assert model.q_values(batch[0]) == pytest.approx(q_values[0], abs=1e-6)
     assert model.predict(batch, deterministic=True)[0].tolist() == q_values.argmax(axis=1).tolist()

@@ -56,7 +56,7 @@ def test_dueling_can_keep_the_parameter_count(cls, n_actions, case):
 def test_each_stream_has_its_own_hidden_units():
     model, obs = make(Sampled(VECTOR)), VECTOR.sample()
     value, advantage = model.value_and_advantage(obs)
-    model.q_net.q_net[2].bias.data[:64] += 1
+    model.q_net.q_net[2].bias.data[:32] += 1
     new_value, new_advantage = model.value_and_advantage(obs)
     assert new_value != value
     assert new_advantage == pytest.approx(advantage, abs=1e-6)
@@ -146,8 +146,8 @@ def test_small_cnn_serves_other_algorithms():
 
 
 @pytest.mark.parametrize(
-    ("width", "stream"), [(1, 1), (64, 64), (128, 128), (200, 128), (256, 128), (512, 256)]
+    ("width", "split"), [(1, (1, 1)), (64, (32, 96)), (200, (64, 192)), (256, (128, 128)), (512, (256, 256))]
 )
-def test_streams_keep_a_narrow_layers_width_and_share_out_a_wide_one(width, stream):
+def test_a_narrow_last_layer_is_doubled_and_a_wide_one_is_shared_out(width, split):
     head = make(Sampled(VECTOR), policy_kwargs={"net_arch": [width, width]}).learn(24).q_net.q_net[-1]
-    assert (head.value.in_features, head.advantage.in_features) == (stream, stream)
+    assert (head.value.in_features, head.advantage.in_features) == split
