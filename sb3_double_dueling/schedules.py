@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import LinearSchedule
 
 
@@ -26,6 +27,11 @@ class ExponentialSchedule:
     def at_step(self, step: int) -> float:
         """Epsilon after ``step`` env steps."""
         return self.end + (self.start - self.end) * math.exp(-step / self.decay_steps)
+
+
+def epsilon_at(schedule: Schedule | ExponentialSchedule, step: int, remaining: float) -> float:
+    """The chance of a random action at this step, with this share of the run to go."""
+    return schedule.at_step(step) if isinstance(schedule, ExponentialSchedule) else schedule(remaining)
 
 
 class DefaultExploration(LinearSchedule):

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import IO, Any, NoReturn
+from typing import Any, NoReturn
 
 import cloudpickle
 from stable_baselines3.common.save_util import json_to_data
@@ -43,33 +43,24 @@ class Unreadable:
 
 @contextmanager
 def writing(
-    path: PathOrFile,
-    suffix: str,
-    steps: Preprocessing,
-    attachments: dict[str, bytes],
-    pickles: dict[str, Any],
+    path: PathOrFile, suffix: str, steps: Preprocessing, entries: dict[str, bytes], pickles: dict[str, Any]
 ) -> Iterator[Any]:
-    """Give a file for SB3 to write its zip to, and then add our entries."""
+    """Give a file for SB3 to write its zip to, and then add our header and these entries."""
+    header: dict[str, Any] = {"format_version": FORMAT_VERSION, "preprocessing": asdict(steps)}
+    if statistics := header["preprocessing"].pop("statistics"):
+        entries = entries | {_STATISTICS: statistics}
     with open_to_save(path, suffix) as target:
         file = target if target.readable() and target.seekable() else io.BytesIO()  # adding means reading
         yield file
-        _add_entries(file, asdict(steps), attachments, pickles)
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.writestr(_HEADER, json.dumps(header))
+            for name, content in entries.items():
+                archive.writestr(name, content)
+            for name, value in pickles.items():
+                with archive.open(f"{name}.pkl", "w", force_zip64=True) as entry:
+                    cloudpickle.dump(value, entry)
         if file is not target:
             target.write(file.getbuffer())
-
-
-def _add_entries(
-    file: IO[bytes], steps: dict, attachments: dict[str, bytes], pickles: dict[str, Any]
-) -> None:
-    with zipfile.ZipFile(file, "a") as archive:
-        if statistics := steps.pop("statistics"):
-            archive.writestr(_STATISTICS, statistics)
-        archive.writestr(_HEADER, json.dumps({"format_version": FORMAT_VERSION, "preprocessing": steps}))
-        for name, content in attachments.items():
-            archive.writestr(name, content)
-        for name, value in pickles.items():
-            with archive.open(f"{name}.pkl", "w", force_zip64=True) as entry:
-                cloudpickle.dump(value, entry)
 
 
 @contextmanager

@@ -35,6 +35,7 @@ from sb3_double_dueling.sb3 import buffers, checks, saving
 from sb3_double_dueling.sb3.archive import Unreadable, opened, writing
 from sb3_double_dueling.sb3.env_state import EnvState
 from sb3_double_dueling.sb3.loop import Loop, start_counting
+from sb3_double_dueling.schedules import epsilon_at
 from sb3_double_dueling.training.collector import Collector, Step, fit_statistics
 from sb3_double_dueling.training.learner import Learner, greedy, running_statistics
 from sb3_double_dueling.training.masks import as_masks
@@ -90,6 +91,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     loss: str
     action_masking: bool
     exploration_rate: float
+    exploration_schedule: Any
     target_update_interval: int
     _n_calls: int
     _is_dirty: bool
@@ -349,8 +351,8 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     ) -> Model:
         self._is_dirty = True  # a write to __dict__ is not watched
         self._check_can_train()
-        # Callbacks read the local variables of SB3's learn().
         name = self._tb_log_name
+        # Callbacks read the local variables of SB3's learn().
         seen = dict(self=self, log_interval=log_interval, tb_log_name=name, reset_num_timesteps=reset)
         seen.update(progress_bar=bar)
         with self._running() as loop:
@@ -393,9 +395,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             raise ValueError("This model was trained with VecNormalize. Pass an env to load() or set_env().")
         self.trained_with_vec_normalize = self._vec_normalize_env is not None
         if self._current_settings().mixed_precision and not self._has_bfloat16():
-            warnings.warn(
-                "This device has no bfloat16 arithmetic, so mixed_precision is not used.", stacklevel=4
-            )
+            warnings.warn("This device has no bfloat16 arithmetic, so mixed_precision is off.", stacklevel=4)
 
     def _has_bfloat16(self) -> bool:
         return has_bfloat16(self.device)
@@ -480,7 +480,8 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self._current_progress_remaining = max(1.0 - num_timesteps / (total_timesteps or 1), 0.0)
 
     def _update_exploration_rate(self) -> None:
-        self.exploration_rate = self._settings.epsilon(self.num_timesteps, self._current_progress_remaining)
+        schedule: Any = self.exploration_schedule or self._settings.exploration_schedule
+        self.exploration_rate = epsilon_at(schedule, self.num_timesteps, self._current_progress_remaining)
 
     def _on_step(self) -> None:
         self._n_calls += 1

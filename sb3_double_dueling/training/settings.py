@@ -83,11 +83,6 @@ class Settings:
         per_rollout = frequency if unit is TrainFrequencyUnit.STEP else frequency * 100  # a guess
         return calls * (n_envs if self.gradient_steps < 0 else self.gradient_steps / per_rollout), calls
 
-    def epsilon(self, step: int, remaining: float) -> float:
-        """The chance of a random action at this step, with this share of the run to go."""
-        schedule: Any = self.exploration_schedule
-        return schedule.at_step(step) if isinstance(schedule, ExponentialSchedule) else schedule(remaining)
-
     def beta(self, remaining: float) -> float:
         """The exponent on the importance weights. By default it rises from 0.4 to 1."""
         if self.priority_beta is None:

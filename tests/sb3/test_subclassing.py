@@ -94,6 +94,14 @@ def test_a_setting_may_be_a_property_or_have_a_default_in_the_class():
     assert_same_weights(make(cls=WithADefault).learn(60, lower), expected)
 
 
+def test_a_new_exploration_schedule_applies_in_mid_rollout():
+    def replace(local, _):
+        local["self"].exploration_schedule = lambda _: 0.25
+        return False
+
+    assert make(train_freq=50).learn(50, replace).exploration_rate == 0.25
+
+
 @pytest.mark.parametrize("duplicate", [deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_made_in_a_callback_trains_apart(duplicate):
     def keep(local, _):
