@@ -60,8 +60,8 @@ def as_flags(masks: Any, n_actions: int) -> np.ndarray:
             f"An action mask of shape {array.shape} does not fit {n_actions} actions. "
             "Give one True or False per action."
         )
-    flags = array.astype(bool)
-    if array.dtype != bool and not (flags == array).all():
+    flags = array.astype(bool, copy=False)
+    if flags is not array and not (flags == array).all():
         raise ValueError(
             f"An action mask holds {array[flags != array].tolist()[0]!r}. Give True or 1 for each legal "
             "action, and False or 0 for the others: not values to add to Q, and not a list of actions."

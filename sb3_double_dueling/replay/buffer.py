@@ -47,7 +47,7 @@ def _read_masks(column: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.n
     """The masks in ``slots``, and which of them are unknown. Those allow every action."""
     masks = column.reshape(-1, column.shape[2]).take(slots, axis=0)
     unknown = np.logical_not(masks.any(axis=1))
-    masks[unknown] = True
+    masks |= unknown[:, None]
     return masks, unknown
 
 
