@@ -129,3 +129,9 @@ def test_a_mask_of_other_values_is_refused(mask):
         make(ActionMasker(Counter(), lambda _: mask), action_masking=True).learn(8)
     with pytest.raises(ValueError, match="Give True or 1"):
         make(Counter()).predict(np.ones(2), action_masks=mask)
+
+
+def test_a_mask_may_be_a_reversed_view():
+    mask = np.array([True, False, False, False])[::-1]
+    model = make(masked_env(), action_masking=True)
+    assert model.predict(np.ones(4), deterministic=True, action_masks=mask)[0] == 3
