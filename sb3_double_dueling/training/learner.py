@@ -124,6 +124,8 @@ class Learner:
         self._work_done += 1
         is_plain = adam is not None and not self._unused  # torch leaves a weight with no gradient alone
         if not is_plain or next(iter(self._weights.values())).grad is not self._gradients[0]:
+            # Freed now, a large net's gradients would go back to the system and be paged in again.
+            self._spent = [weight.grad for weight in self._weights.values()]
             for (name, weight), gradient in zip(self._weights.items(), self._gradients, strict=True):
                 weight.grad = None if name in self._unused else gradient
         if not (call and is_plain) and math.isfinite(metrics.tolist()[self._metric_names.index("grad_norm")]):
@@ -139,16 +141,17 @@ class Learner:
         statistics = [buffer.clone() for buffer in self._statistics]
         changes: list[tuple[th.Tensor, th.Tensor]] = []
         if adam is None:
-            gradient, self._unused, report = gradients(self._weights, structure, inputs)
+            _, self._unused, report = gradients(self._weights, structure, inputs, out=self._gradient)
         else:
             result = update(self._weights, adam.moments, adam.adam, structure, inputs)
             weights, moments, gradient, self._unused, report = result
             if not self._unused:
                 changes += zip(self._weights.values(), weights.values(), strict=True)
                 changes += zip(adam.moments, moments, strict=True)
+            changes.append((self._gradient, gradient))
         for buffer, before in zip(self._statistics, statistics, strict=True):
             changes.append((buffer, th.where(report.metrics["grad_norm"].isfinite(), buffer, before)))
-        for old, new in [*changes, (self._gradient, gradient)]:
+        for old, new in changes:
             old.detach().copy_(new)
         self._metric_names = list(report.metrics)
         return [th.stack(list(report.metrics.values())), report.errors]

@@ -85,8 +85,13 @@ def loss(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[th.Ten
     return losses.mean(), Report(errors, means)
 
 
-def gradients(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[th.Tensor, list[str], Report]:
-    """The clipped gradient as one vector, and the names of the weights that the loss does not depend on."""
+def gradients(
+    weights: Weights, structure: Structure, inputs: Inputs, out: th.Tensor | None = None
+) -> tuple[th.Tensor, list[str], Report]:
+    """The clipped gradient as one vector, and the names of the weights that the loss does not depend on.
+
+    :param out: Memory for the gradient, which saves a large net a copy.
+    """
     if structure.own_weights:
         mean, report = loss(weights, structure, inputs)
         for weight in weights.values():
@@ -97,7 +102,7 @@ def gradients(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[t
         parts, report = th.func.grad(loss, has_aux=True)(weights, structure, inputs)
     unused = [name for name, part in parts.items() if part is None]
     parts |= {name: th.zeros_like(weights[name]) for name in unused}
-    gradient = th.cat([part.flatten() for part in parts.values()])
+    gradient = th.cat([part.flatten() for part in parts.values()], out=out)
     # Not every form of the Huber loss's gradient passes a NaN on, so add 0 or that NaN.
     norm = th.linalg.vector_norm(gradient) + (report.metrics["loss"] - report.metrics["loss"])
     report.metrics["grad_norm"] = norm
