@@ -33,6 +33,9 @@ class DoubleDuelingDQN(DoubleDuelingBase, DQN):
     :param noisy: Whether to explore with noisy dense layers, on top of epsilon.
     :param normalize_observations: Whether the network standardises its input by running statistics.
     :param normalize_rewards: Whether it learns in units of the returns' spread. Q stays in the env's.
+    :param layer_norm: Whether each hidden dense layer is normalised before its activation.
+    :param cut_returns: Whether an n-step return ends before a random action, which would bias it.
+    :param exploration_repeat: The most steps for which a random action is repeated.
     :param objective: A target and a loss of your own.
     :param compile: Whether to compile the update (CPU) or record it (CUDA). "auto" does so when the
         run is long enough to pay for it and has no custom layer or objective.
@@ -87,6 +90,9 @@ class DoubleDuelingDQN(DoubleDuelingBase, DQN):
         noisy: bool = False,
         normalize_observations: bool = False,
         normalize_rewards: bool = False,
+        layer_norm: bool = False,
+        cut_returns: bool = False,
+        exploration_repeat: int = 1,
         objective: td.Objective | None = None,
         compile: bool | str = "auto",
         mixed_precision: bool = False,

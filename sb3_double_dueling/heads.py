@@ -1,4 +1,4 @@
-"""The dueling head and the noisy layer."""
+"""The dueling head, the noisy layer, and adding layers to a network."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -95,3 +95,11 @@ def add_noise(module: nn.Module) -> None:
             setattr(module, name, NoisyLinear(child))
         else:
             add_noise(child)
+
+
+def add_layer_norm(module: nn.Module) -> None:
+    """Normalise each linear layer inside ``module`` that another follows, without a gain or a bias."""
+    for stack in [part for part in module.modules() if isinstance(part, nn.Sequential)]:
+        for index in reversed(range(len(stack) - 1)):
+            if isinstance(layer := stack[index], nn.Linear):
+                stack.insert(index + 1, nn.LayerNorm(layer.out_features, elementwise_affine=False))

@@ -20,7 +20,7 @@ from torch import nn
 from sb3_double_dueling import extractors
 from sb3_double_dueling.common.files import atomic_write
 from sb3_double_dueling.common.trees import by_key
-from sb3_double_dueling.heads import DuelingHead, add_noise
+from sb3_double_dueling.heads import DuelingHead, add_layer_norm, add_noise
 from sb3_double_dueling.normalization import Scaler
 
 #: A narrower last layer is doubled, up to this. Sharing it out as it is learns worse than stock DQN.
@@ -34,12 +34,13 @@ BUILT_IN_CNNS = (NatureCNN, extractors.NatureCNN, extractors.SmallCNN)
 
 @dataclass(frozen=True)
 class NetworkOptions:
-    """What our policies and networks take beside the stock arguments. The model sets the first four.
+    """What our policies and networks take beside the stock arguments. The model sets the first five.
 
     :param dueling: Whether Q = V + A - mean(A).
     :param noisy: Whether the dense layers after the features are noisy.
     :param normalize_observations: Whether the network standardises its input by running statistics.
     :param normalize_rewards: Whether it learns in units of the returns' spread, and converts its output back.
+    :param layer_norm: Whether each hidden dense layer is normalised before its activation.
     :param match_parameters: Whether the dueling streams share out the last dense layer however narrow it
         is, which keeps the parameter count within 10% of the plain net's.
     :param stream_arch: Hidden layers of each dueling stream, after all of ``net_arch``. They take the
@@ -51,6 +52,7 @@ class NetworkOptions:
     noisy: bool = False
     normalize_observations: bool = False
     normalize_rewards: bool = False
+    layer_norm: bool = False
     match_parameters: bool = False
     stream_arch: Sequence[int] | None = None
     trunk_grad_scale: float = 1.0
@@ -123,10 +125,11 @@ class ValueNetwork(SavedAlone):
             self.train()
         if options.dueling:
             self.layers[-1] = self._dueling_head(options.stream_arch, options.trunk_grad_scale)
-        if options.noisy:
-            add_noise(self.layers)
-            if self._ends_in_cnn_dense_layer():
-                add_noise(self.features_extractor)
+        for part in [self.layers, *[self.features_extractor] * self._ends_in_cnn_dense_layer()]:
+            if options.layer_norm:
+                add_layer_norm(part)
+            if options.noisy:
+                add_noise(part)
 
     @property
     def layers(self) -> nn.Sequential:

@@ -151,3 +151,22 @@ def test_small_cnn_serves_other_algorithms():
 def test_a_narrow_last_layer_is_doubled_and_a_wide_one_is_shared_out(width, split):
     head = make(Sampled(VECTOR), policy_kwargs={"net_arch": [width, width]}).learn(24).q_net.q_net[-1]
     assert (head.value.in_features, head.advantage.in_features) == split
+
+
+@pytest.mark.parametrize(
+    ("policy", "space", "options", "widths"),
+    [
+        ("MlpPolicy", spaces.Box(0, 1, (3,)), {}, [64, 128]),
+        ("MlpPolicy", spaces.Box(0, 1, (3,)), {"net_arch": [8], "stream_arch": [5]}, [8, 5, 5]),
+        ("CnnPolicy", image(1, 10, 10), {}, [128]),
+    ],
+)
+def test_layer_norm_precedes_each_dense_activation(policy, space, options, widths, tmp_path):
+    model = make(Sampled(space), policy=policy, layer_norm=True, noisy=True, policy_kwargs=options).learn(40)
+    layers = [layer for layer in model.q_net.modules() if not [*layer.children()]]
+    found = [index for index, layer in enumerate(layers) if isinstance(layer, th.nn.LayerNorm)]
+    assert [layers[index].normalized_shape[0] for index in found] == widths
+    assert all(isinstance(layers[index + 1], th.nn.ReLU) for index in found)
+    model.save(tmp_path / "model")
+    obs = space.sample()
+    assert (type(model).load(tmp_path / "model").q_values(obs) == model.q_values(obs)).all()

@@ -103,7 +103,7 @@ class TransitionBuffer(ReplayBuffer):
         self._observation_bytes = sum(math.prod(part.shape) * part.dtype.itemsize for part in parts.values())
         self.actions = np.zeros((*shape, 1), np.int64)
         self.rewards, self.dones, self.timeouts = (np.zeros(shape, np.float32) for _ in range(3))
-        #: Whether the next row holds the next step of the same episode.
+        #: Whether a return runs on into the next row, which then holds the next step of the same episode.
         self.continues = np.zeros(shape, bool)
         #: The legal actions before and after each step, all False where unknown. None without masking.
         self.masks: np.ndarray | None = None
@@ -154,6 +154,11 @@ class TransitionBuffer(ReplayBuffer):
     def end_episodes(self) -> None:
         """Note that the envs were reset: no return runs from the newest row into the next."""
         self._open = False
+
+    def cut_returns(self, envs: list[int]) -> None:
+        """End these envs' n-step returns before the step of the last :meth:`add`."""
+        for env in envs:
+            self.continues[(self.pos - 2) % self.buffer_size, env] = False
 
     def reset(self) -> None:
         super().reset()

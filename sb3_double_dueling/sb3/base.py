@@ -4,7 +4,7 @@ import inspect
 import math
 import pickle
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from copy import copy, deepcopy
 from functools import partial
@@ -37,6 +37,7 @@ from sb3_double_dueling.sb3.env_state import EnvState
 from sb3_double_dueling.sb3.loop import Loop, start_counting
 from sb3_double_dueling.schedules import epsilon_at
 from sb3_double_dueling.training.collector import Collector, Step, fit_statistics
+from sb3_double_dueling.training.exploration import Exploration
 from sb3_double_dueling.training.learner import Learner, greedy, running_statistics
 from sb3_double_dueling.training.masks import as_masks
 from sb3_double_dueling.training.outputs import NonFiniteError
@@ -112,6 +113,8 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         #: Further entries of the model's file, by name.
         self.attachments: dict[str, bytes] = {}
         self._recorded = Preprocessing()  # by that file
+        #: [step, mean return, episodes] for the training episodes that ended in each 1,000 steps.
+        self.training_scores: list[list[float]] = []
         stock = {name: arguments[name] for name in inspect.signature(stock_class).parameters}
         for name in ("policy_kwargs", "replay_buffer_kwargs"):
             stock[name] = checks.copy_containers(stock[name])
@@ -251,7 +254,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             columns = greedy(th.no_grad, net, self.noisy and not deterministic, tensors, legal)
             return columns.numpy(force=True) + space.start
 
-        explore = partial(self.collector.explore, space, self.exploration_rate, choose, n_states, masks)
+        explore = partial(Exploration().choose, space, self.exploration_rate, choose, n_states, masks)
         actions = choose() if deterministic else explore()
         return (actions if is_batch else actions.squeeze(axis=0)), state
 
@@ -444,16 +447,22 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        collector, space = self.collector, self.action_space
+        collector, settings, space = self.collector, self._settings, self.action_space
         obs: Any = collector.rollout.obs
-        masks = collector.read_masks() if self._settings.action_masking else None
+        masks = collector.read_masks() if settings.action_masking else None
         epsilon = None if self.num_timesteps < learning_starts else self.exploration_rate
+        explore, longest = collector.rollout.exploration.choose, settings.exploration_repeat
         if epsilon is None or self._acts_directly:
-            choose = partial(self.learner.act, obs, masks, space.start)
-            actions = collector.explore(space, epsilon, choose, n_envs, masks)
+            choose: Callable = partial(self.learner.act, obs, masks, space.start)
+            actions = explore(space, epsilon, choose, n_envs, masks, longest)
         else:
-            extra: dict[str, Any] = {} if masks is None else {"action_masks": masks}
-            actions, _ = self.predict(obs, deterministic=False, **extra)
+            choose = partial(self.predict, obs, **{} if masks is None else {"action_masks": masks})
+            if settings.cut_returns or longest > 1:  # these need to know which actions are random
+                actions = explore(
+                    space, epsilon, lambda: choose(deterministic=True)[0], n_envs, masks, longest
+                )
+            else:
+                actions, _ = choose(deterministic=False)
         return actions, actions
 
     def _store_transition(
@@ -471,7 +480,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             step = collector.observe(buffer_action, result, settings.action_masking)
         else:
             step = Step(buffer_action, *result, pending.next_masks, pending.raw)
-        collector.store(replay_buffer, step)
+        collector.store(replay_buffer, step, settings.cut_returns)
         if settings.normalize_observations or settings.normalize_rewards:
             collector.update_statistics(self._nets()[0].scaler, obs, step, settings.gamma)
 

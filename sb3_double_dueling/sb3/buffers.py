@@ -31,7 +31,7 @@ def build(model: OffPolicyAlgorithm) -> ReplayBuffer | None:
 def fitted(buffer: ReplayBuffer, settings: Settings, resize: bool) -> ReplayBuffer:
     """``buffer``, or a copy of the new size, if it can do what the settings ask."""
     kind = type(buffer).__name__
-    for name in ("prioritized_replay", "action_masking"):
+    for name in ("prioritized_replay", "action_masking", "cut_returns"):
         if getattr(settings, name) and not samples_natively(buffer):
             raise ValueError(
                 f"{name}=True needs the default buffer's sampling, which {kind} replaces. "

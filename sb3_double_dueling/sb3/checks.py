@@ -26,7 +26,7 @@ from sb3_double_dueling.training.preprocessing import Preprocessing
 from sb3_double_dueling.training.settings import Settings
 
 #: The settings that decide which layers a network has.
-NETWORK_SETTINGS = ("dueling", "noisy", "normalize_observations", "normalize_rewards")
+NETWORK_SETTINGS = ("dueling", "noisy", "normalize_observations", "normalize_rewards", "layer_norm")
 
 
 def checked_env(env: GymEnv | str) -> GymEnv:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ from sb3_double_dueling.training.settings import Settings
 
 #: The log is also written after this many steps of each env in which no episode ended.
 QUIET_STEPS = 1_000
+#: The episodes that end within this many steps make one point of ``training_scores``.
+SCORE_STEPS = 1_000
 
 
 def start_counting(model: OffPolicyAlgorithm, steps: int, reset: bool, tb_log_name: str) -> int:
@@ -35,6 +38,7 @@ def start_counting(model: OffPolicyAlgorithm, steps: int, reset: bool, tb_log_na
         model.ep_success_buffer = deque(maxlen=model._stats_window_size)
     if reset:
         model.num_timesteps = model._episode_num = 0
+        model.training_scores = []  # type: ignore[attr-defined]
     model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps
     model._total_timesteps = steps + model.num_timesteps
     if model.num_timesteps == 0:
@@ -183,7 +187,9 @@ class Loop:
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
         self._on_step()
         unlogged.append(step.raw[2] if step.raw else step.rewards)
-        for _ in range(step.dones.tolist().count(True)):
+        for info in compress(step.infos, step.dones.tolist()):
+            if "episode" in info:  # an Atari game goes on after a life is lost
+                self._note_score(float(info["episode"]["r"]))
             unlogged.clear()
             rollout.episodes += 1
             model._episode_num += 1
@@ -191,6 +197,13 @@ class Loop:
                 model.dump_logs()
         if len(unlogged) >= QUIET_STEPS:
             self._dump_quiet_steps(log_interval)
+
+    def _note_score(self, score: float) -> None:
+        scores, step = self.model.training_scores, self.model.num_timesteps  # type: ignore[attr-defined]
+        if not scores or (scores[-1][0] - 1) // SCORE_STEPS != (step - 1) // SCORE_STEPS:
+            scores.append([step, 0.0, 0])
+        _, mean, episodes = scores[-1]
+        scores[-1] = [step, mean + (score - mean) / (episodes + 1), episodes + 1]
 
     def _dump_quiet_steps(self, log_interval: int | None) -> None:
         if log_interval is not None and (rewards := self.collector.unlogged_rewards):

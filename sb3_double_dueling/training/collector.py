@@ -1,12 +1,10 @@
 """The owner of the env and of the step in flight. It uses only a VecEnv's public interface."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.wrappers import RecordEpisodeStatistics
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.monitor import Monitor
@@ -20,11 +18,11 @@ from stable_baselines3.common.vec_env import (
     unwrap_vec_normalize,
 )
 
-from sb3_double_dueling.common.rng import GLOBAL
 from sb3_double_dueling.common.trees import Arrays, by_key, for_each
 from sb3_double_dueling.common.wrappers import layers
 from sb3_double_dueling.normalization import Scaler
 from sb3_double_dueling.replay import end_episodes
+from sb3_double_dueling.training.exploration import Exploration
 from sb3_double_dueling.training.masks import MaskReader
 from sb3_double_dueling.training.outputs import OutputCheck
 
@@ -66,6 +64,7 @@ class Rollout:
     #: The legal actions at ``obs``, and the masks in the newest infos.
     masks: np.ndarray | None = None
     reported_masks: list[Any] = field(default_factory=list)
+    exploration: Exploration = field(default_factory=Exploration)
     #: Each env's score and length so far, where no Monitor counts them.
     tally: np.ndarray | float = 0.0
     #: Each env's discounted sum of rewards so far, and what the statistics have yet to take in.
@@ -88,28 +87,27 @@ def with_final_observations(
 
 
 class Collector:
-    """Explores, steps the env, and stores what happened. It can stop anywhere and go on as if it had not.
-
-    :param rng: Decides which envs explore. Random actions come from the action space's own generator.
-    """
+    """Steps the env and stores what happened. It can stop anywhere and go on as if it had not."""
 
     env: VecEnv
     _masks: MaskReader | None
 
-    def __init__(self, rng: np.random.RandomState | None = None) -> None:
-        self.rollout, self._rng = Rollout(), rng
+    def __init__(self) -> None:
+        self.rollout = Rollout()
         #: The rewards of the steps that no line of the log has covered yet.
         self.unlogged_rewards: list[np.ndarray] = []
 
     def get_state(self) -> dict[str, Any]:
         """The rollout, as plain data."""
         pending = self.rollout.pending and self.rollout.pending._asdict()
-        return vars(self.rollout) | {"pending": pending, "needs_reset": self.must_reset()}
+        parts = {"pending": pending, "exploration": vars(self.rollout.exploration)}
+        return vars(self.rollout) | parts | {"needs_reset": self.must_reset()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Go on from what :meth:`get_state` gave. The env must be back in its own state by now."""
         self.rollout = replace(self.rollout, **state)  # version 1 has the observations in the model
         self.rollout.pending = state["pending"] and Step(**state["pending"])
+        self.rollout.exploration = Exploration(**state.get("exploration", {}))
         self._reset_info = self._first_reset_info()
 
     def use(self, env: VecEnv) -> None:
@@ -154,6 +152,7 @@ class Collector:
         self.check.observations(rollout.raw_obs)
         rollout.needs_reset, rollout.returns, self._reset_info = False, 0.0, self._first_reset_info()
         rollout.masks, rollout.reported_masks, rollout.tally = None, [], 0.0
+        rollout.exploration = Exploration()
 
     def _transposed(self, obs: Any) -> Any:
         return self._transposer.transpose_observations(obs) if self._transposer else obs
@@ -168,26 +167,6 @@ class Collector:
             self._masks.note_reset()
         self.rollout.masks = self._masks.read()
         return self.rollout.masks
-
-    def explore(
-        self,
-        space: spaces.Discrete,
-        epsilon: float | None,
-        greedy: Callable[[], np.ndarray],
-        n_states: int,
-        masks: np.ndarray | None,
-    ) -> np.ndarray:
-        """Epsilon-greedy, with a draw for each state where SB3 makes one for all. None is random play."""
-        draw, states = (self._rng or GLOBAL).random, range(n_states)
-        explorers = states if epsilon is None else [index for index in states if draw() < epsilon]
-        actions = greedy() if len(explorers) < n_states else np.empty(n_states, np.int64)
-        for index in explorers:
-            if masks is None:
-                actions[index] = space.sample()
-            else:
-                legal = np.flatnonzero(masks[index])
-                actions[index] = space.start + legal[space.np_random.integers(len(legal))]
-        return actions
 
     def step(self, actions: np.ndarray, buffer_actions: np.ndarray, number: int, masking: bool) -> Step:
         """Step the env. The result is pending until :meth:`store`.
@@ -226,7 +205,7 @@ class Collector:
             rollout.reported_masks = self._masks.reported
         return Step(buffer_actions, obs, rewards, dones, infos, next_masks, raw)
 
-    def store(self, buffer: ReplayBuffer, step: Step) -> None:
+    def store(self, buffer: ReplayBuffer, step: Step, cut_returns: bool = False) -> None:
         """Put a step in the buffer. It holds raw values, and VecNormalize scales them when sampled."""
         rollout, normalizer = self.rollout, self._normalizer
         obs, raw_obs, rewards = rollout.obs, step.new_obs, step.rewards
@@ -245,6 +224,10 @@ class Collector:
         buffer.add(obs, next_obs, step.buffer_actions, rewards, step.dones, step.infos)  # type: ignore[arg-type]
         if step.next_masks is not None:
             buffer.set_next_masks(step.next_masks, rollout.masks)  # type: ignore[attr-defined]
+        if cut_returns:
+            buffer.cut_returns(rollout.exploration.explorers)  # type: ignore[attr-defined]
+        if rollout.exploration.repeats:
+            rollout.exploration.end_episodes(step.dones)
         rollout.obs, rollout.raw_obs, rollout.masks = step.new_obs, raw_obs, None
 
     def update_statistics(self, scaler: Scaler, obs: Arrays | None, step: Step, gamma: float) -> None:

@@ -66,6 +66,9 @@ class Settings:
     noisy: Annotated[bool, SWITCH] = False
     normalize_observations: Annotated[bool, SWITCH] = False
     normalize_rewards: Annotated[bool, SWITCH] = False
+    layer_norm: Annotated[bool, SWITCH] = False
+    cut_returns: Annotated[bool, SWITCH] = False
+    exploration_repeat: Annotated[int, count(1, 10**6)] = 1
     compile: Annotated[bool | str, _COMPILE] = "auto"
     mixed_precision: Annotated[bool, SWITCH] = False
 

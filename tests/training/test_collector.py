@@ -28,17 +28,6 @@ def test_it_stores_what_the_env_did(wrap):
     assert collector.must_reset()
 
 
-def test_it_explores_by_its_own_generator():
-    space, state = Counter().action_space, np.random.get_state()[1].copy()
-    explored = np.random.RandomState(0).random(50) < 0.3
-    only_last = np.tile([False, False, True], (50, 1))
-    actions = Collector(np.random.RandomState(0)).explore(
-        space, 0.3, lambda: np.zeros(50, int), 50, only_last
-    )
-    assert actions.tolist() == (2 * explored).tolist()
-    assert (np.random.get_state()[1] == state).all()
-
-
 def test_settings_are_checked_and_converted():
     settings = Settings(buffer_size=1e5, train_freq=[2, "episode"], double=np.True_)
     assert (repr(settings.buffer_size), settings.train_freq.unit.value, settings.double) == (
