@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sb3_double_dueling.agent import Agent
     from sb3_double_dueling.checkpoint import RollingCheckpointCallback
     from sb3_double_dueling.dqn import DoubleDuelingDQN
+    from sb3_double_dueling.evaluation.score import evaluate
     from sb3_double_dueling.experiments.ablation import ablate
     from sb3_double_dueling.extractors import SmallCNN
     from sb3_double_dueling.gap.callback import PredictionGapCallback
@@ -30,6 +31,7 @@ _HOMES = {
     "RollingCheckpointCallback": "checkpoint",
     "SmallCNN": "extractors",
     "ablate": "experiments.ablation",
+    "evaluate": "evaluation.score",
     "load_model": "sb3.loading",
     "measure_prediction_gap": "gap.measure",
 }
@@ -44,6 +46,7 @@ __all__ = [
     "SmallCNN",
     "ablate",
     "envs",
+    "evaluate",
     "load_model",
     "measure_prediction_gap",
     "td",

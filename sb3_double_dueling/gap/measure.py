@@ -18,9 +18,10 @@ from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.common.rules import FRACTION, SWITCH, Rule, count
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.gap.estimator import estimate
+from sb3_double_dueling.gap.playing import play
 from sb3_double_dueling.gap.result import N_STREAMS, GapResult
 from sb3_double_dueling.gap.stage import EnvSource, SharedStateError, Stage
-from sb3_double_dueling.gap.streams import Stream, horizon_for, play_streams
+from sb3_double_dueling.gap.streams import Stream, horizon_for
 
 _RULES = {
     "seed": count(0),
@@ -80,7 +81,7 @@ def complete_settings(**given: Any) -> dict[str, Any]:
 def open_stage(model: object, env: EnvSource, settings: dict[str, Any], rehearse: bool = False) -> Stage:
     """The envs to measure on. A rehearsal of two steps shows now what would fail in the middle of a run."""
     if not isinstance(model, DQN | QRDQN | Agent):
-        raise ValueError(f"The prediction gap needs a DQN or QRDQN model, not a {type(model).__name__}.")
+        raise ValueError(f"Measuring needs a DQN or QRDQN model, or an Agent, not a {type(model).__name__}.")
     with private_rngs(0, model.device), ExitStack() as on_error:
         stage = on_error.enter_context(Stage(model, env, settings["n_streams"], settings["check_wrappers"]))
         if rehearse:
@@ -108,20 +109,24 @@ def stage_for_run(model: object, make_env: Callable[..., VecEnv], settings: dict
     return open_stage(model, workers, settings, rehearse=True)
 
 
+def hashed_seed(seed: int) -> int:
+    """A seed to count on from, so that the streams of neighbouring seeds do not overlap."""
+    return int(np.random.default_rng(seed).integers(2**30))
+
+
 def measure(stage: Stage, settings: dict[str, Any]) -> GapResult:
     """Measure the stage's model as it is now."""
-    # Hashed, so that the streams of neighbouring seeds do not overlap.
-    seed = int(np.random.default_rng(settings["seed"]).integers(2**30))
+    seed = hashed_seed(settings["seed"])
     with private_rngs(seed, stage.model.device), stage.prepared() as (agent, venv, steps):
         n_streams = stage.n_streams
         budget = count(2 * n_streams).check("max_steps", settings["max_steps"]) // n_streams
         # A tight budget goes half to scored states and half to learning their returns.
         n_states = min(settings["n_states"], budget // 2)
         horizon = horizon_for(agent.gamma, settings["tolerance"])
-        streams = [Stream(n_states, horizon) for _ in range(n_streams)]
+        streams = [Stream(n_states, horizon, budget) for _ in range(n_streams)]
         for first in range(0, n_streams, venv.num_envs):
             group = streams[first : first + venv.num_envs]
-            play_streams(agent, venv, group, seed + first, settings["epsilon"], budget)
+            play(agent, venv, group, seed + first, settings["epsilon"])
     scale, notes = 1.0, []
     if (normalizer := steps.normalizer()) is not None and normalizer.norm_reward:
         scale = float(1 / np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))

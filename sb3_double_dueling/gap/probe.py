@@ -12,7 +12,7 @@ from sb3_double_dueling.common.rng import seed_global_rngs
 from sb3_double_dueling.common.wrappers import layers
 from sb3_double_dueling.sb3 import patches
 
-STANDING = "prediction_gap"  # the key of a Standing in each step's info
+STANDING = "prediction_gap"  # the key of a Standing in the info of each step and reset
 _CLOCKS = (wrappers.TimeAwareObservation, TimeFeatureWrapper)
 
 
@@ -33,13 +33,16 @@ class Probe(gym.Wrapper):
 
     :param finite_horizon: Whether a truncation ends the return
     :param statistics: Those of the training env's Gymnasium wrappers
+    :param lift_limits: Whether play may go on past a time limit that does not end the return
     """
 
-    def __init__(self, env: gym.Env, finite_horizon: bool, statistics: dict[str, RunningMeanStd]):
+    def __init__(
+        self, env: gym.Env, finite_horizon: bool, statistics: dict[str, RunningMeanStd], lift_limits: bool
+    ):
         super().__init__(env)
         self._finite = finite_horizon or any(isinstance(layer, _CLOCKS) for layer in layers(env))
         self._game, self._score, self._resting = 0, 0.0, False
-        self._limits = [] if self._finite else patches.lift_time_limits(env)
+        self._limits = patches.lift_time_limits(env) if lift_limits and not self._finite else []
         patches.silence(env, statistics)
         patches.intercept(env.unwrapped, step=self._count_step, reset=self._count_reset)
         self._step, self._reset = env.step, env.reset  # in a worker, this probe will take their place
@@ -69,7 +72,7 @@ class Probe(gym.Wrapper):
         if is_new_stream or self._past_limit():
             patches.end_game(self.env)
         self._observation, self._info = self._reset(**kwargs)
-        return self._observation, self._info
+        return self._observation, {**self._info, STANDING: Standing(self._game, self._score, False)}
 
     def step(self, action: Any) -> tuple:
         if self._resting:

@@ -135,11 +135,15 @@ class Stage(ExitStack):
         agent = self.model if isinstance(self.model, Agent) else Agent(self.model, Preprocessing())
         return agent.for_env(unprocessed(self._given), steps), steps
 
-    def _probed(self, indices: list[int], cleanup: ExitStack, finite_horizon: bool = False) -> VecEnv:
+    def _probed(
+        self, indices: list[int], cleanup: ExitStack, finite_horizon: bool = False, lift_limits: bool = True
+    ) -> VecEnv:
         """The envs at these indices, or their copies, under probes. Workers' envs come all together."""
         base, training_env = self._base, self.training_env
         statistics = training_env and patches.call_on_env(training_env, 0, patches.wrapper_statistics)
-        probe = partial(Probe, finite_horizon=finite_horizon, statistics=statistics or {})
+        probe = partial(
+            Probe, finite_horizon=finite_horizon, statistics=statistics or {}, lift_limits=lift_limits
+        )
         if self._on_copies:
             envs = self._copier.copies(indices, cleanup)
         elif isinstance(base, DummyVecEnv):
@@ -151,10 +155,10 @@ class Stage(ExitStack):
         return patches.OwnVecEnv([probe(env) for env in envs])
 
     @contextmanager
-    def prepared(self) -> Iterator[tuple[Agent, VecEnv, Preprocessing]]:
+    def prepared(self, lift_limits: bool = True) -> Iterator[tuple[Agent, VecEnv, Preprocessing]]:
         """The agent and the env of one measurement, and all the preprocessing between them."""
         agent, steps = self._agent()
         with ExitStack() as cleanup:
             indices = [index % self._base.num_envs for index in range(self._size)]
-            base = self._probed(indices, cleanup, agent.finite_horizon)
+            base = self._probed(indices, cleanup, agent.finite_horizon, lift_limits)
             yield agent, rewrap(base, unprocessed(self._given), steps, self._is_training_env), steps

@@ -1,0 +1,105 @@
+"""Plays whole episodes. Every one that starts is counted, so that long ones are as likely as short ones."""
+
+import math
+from dataclasses import dataclass, field
+
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_double_dueling.common.rng import private_rngs
+from sb3_double_dueling.gap.measure import hashed_seed
+from sb3_double_dueling.gap.playing import Step, play
+from sb3_double_dueling.gap.stage import Stage
+
+#: Above Atari's own limit of 27,000.
+MAX_EPISODE_STEPS = 30_000
+# No further episode starts once those that were cut have taken this many steps.
+_MAX_CUT_STEPS = 100_000
+
+
+@dataclass
+class Episode:
+    """A whole game, as the env beneath all wrappers knows it."""
+
+    score: float = 0.0
+    length: int = 0
+    #: Whether play stopped before the env ended it.
+    is_cut: bool = False
+    #: Whether the env's own time limit ended it.
+    is_truncated: bool = False
+    #: Its first steps, as many as were asked for.
+    steps: list[Step] = field(default_factory=list, repr=False)
+
+
+class _Quota:
+    """Records a fixed number of episodes from one env, or fewer if one has to be cut."""
+
+    def __init__(self, count: int, max_length: int, max_steps: float, keep: int) -> None:
+        self.count, self.max_length, self.steps_left, self.keep = count, max_length, max_steps, keep
+        self.episodes: list[Episode] = []
+        self.finished, self._current = count == 0, Episode()
+
+    def record(self, step: Step) -> None:
+        episode = self._current
+        episode.score, episode.length = float(step.standing.score), episode.length + 1
+        if episode.length <= self.keep:
+            episode.steps.append(step)
+        self.steps_left -= 1
+        if step.ends_game or episode.length >= self.max_length or self.steps_left < 1:
+            episode.is_cut, episode.is_truncated = not step.ends_game, step.ends_game and step.truncated
+            self.episodes.append(episode)
+            self._current = Episode()
+            self.finished = episode.is_cut or len(self.episodes) == self.count or self.steps_left < 1
+
+
+def play_episodes(
+    stage: Stage,
+    count: int,
+    seed: int,
+    *,
+    epsilon: float = 0.0,
+    keep: int = 0,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
+    budget: float = math.inf,
+) -> list[Episode]:
+    """
+    Play the stage's model as it is now, under the env's own time limit.
+
+    :param count: How many episodes. There are fewer if they never end, or if the budget runs out
+    :param epsilon: Chance of a random legal action
+    :param keep: How many steps of each episode to keep, from its start
+    :param max_episode_steps: Where an episode is cut
+    :param budget: The most env steps to spend. Any episode but the first starts only if it should fit
+    """
+    episodes: list[Episode] = []
+    seed = hashed_seed(seed)
+    with private_rngs(seed, stage.model.device), stage.prepared(lift_limits=False) as (agent, venv, _):
+        while wanted := _next_round(episodes, count, budget):
+            left = budget - steps_of(episodes)
+            quotas = [_Quota(n, max_episode_steps, left * n / wanted, keep) for n in _shares(wanted, venv)]
+            play(agent, venv, quotas, seed, epsilon, show_masks=keep > 0)
+            episodes += [episode for quota in quotas for episode in quota.episodes]
+            seed += venv.num_envs
+    return episodes
+
+
+def steps_of(episodes: list[Episode]) -> int:
+    """The env steps that they took."""
+    return sum(episode.length for episode in episodes)
+
+
+def _shares(count: int, venv: VecEnv) -> list[int]:
+    return [(count + index) // venv.num_envs for index in reversed(range(venv.num_envs))]
+
+
+def _next_round(played: list[Episode], count: int, budget: float) -> int:
+    """How many episodes to start now."""
+    if steps_of([episode for episode in played if episode.is_cut]) >= _MAX_CUT_STEPS:
+        return 0
+    if budget == math.inf:
+        return count - len(played)
+    if not played:
+        return int(budget >= 1)
+    # Leave room for longer ones than any so far, and trust the lengths only as far as they are many.
+    longest = max(played, key=lambda episode: episode.length)
+    room = longest.length * (1 if longest.is_truncated else 2)
+    return min(count - len(played), len(played), int(budget - steps_of(played)) // room)

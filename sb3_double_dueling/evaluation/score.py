@@ -1,0 +1,111 @@
+"""An agent's score, with its interval and beside random play's."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from sb3_contrib import QRDQN
+from stable_baselines3 import DQN
+
+from sb3_double_dueling.agent import Agent
+from sb3_double_dueling.common.formats import number
+from sb3_double_dueling.common.rules import count
+from sb3_double_dueling.evaluation.episodes import MAX_EPISODE_STEPS, Episode, play_episodes
+from sb3_double_dueling.gap.estimator import pooled_interval
+from sb3_double_dueling.gap.measure import open_stage
+from sb3_double_dueling.gap.result import N_STREAMS
+from sb3_double_dueling.gap.stage import EnvSource
+
+MAX_EPISODES = 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """
+    Undiscounted returns of whole episodes, in the env's own units.
+
+    :param episodes: The agent's
+    :param random_episodes: Those of uniformly random actions, under the same masks as the agent
+    """
+
+    episodes: list[Episode] = field(repr=False)
+    random_episodes: list[Episode] = field(default_factory=list, repr=False)
+
+    @property
+    def returns(self) -> np.ndarray:
+        return np.array([episode.score for episode in self.episodes])
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean()) if self.episodes else math.nan
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """95% interval of the mean. One episode gives no bounds."""
+        if len(self.episodes) < 2:
+            return -math.inf, math.inf
+        return pooled_interval(self.returns, np.arange(len(self.episodes)))
+
+    @property
+    def random(self) -> "Score":
+        """Random play's score."""
+        return Score(self.random_episodes)
+
+    @property
+    def random_mean(self) -> float:
+        return self.random.mean
+
+    @property
+    def cut(self) -> int:
+        """How many episodes were stopped before the env ended them."""
+        return sum(episode.is_cut for episode in self.episodes)
+
+    def figures(self) -> str:
+        """The mean and what it rests on, in one line."""
+        size, (low, high) = len(self.episodes), self.interval
+        if size == 0:
+            return "not measured"
+        if size == 1:
+            text = f"{number(self.mean)} (1 episode, so no interval)"
+        elif np.ptp(self.returns) == 0:  # an interval of no width would claim more than a few episodes show
+            text = f"{number(self.mean)} (the same in all {size:,} episodes)"
+        else:
+            text = f"{number(self.mean)} (95% interval {number(low)} to {number(high)}, {size:,} episodes)"
+        if self.cut:
+            limit = max(episode.length for episode in self.episodes if episode.is_cut)
+            text += f". {self.cut:,} had not ended, and count as they stood when cut at {limit:,} steps"
+        return text
+
+    def __str__(self) -> str:
+        return f"Score:      {self.figures()}\nRandom:     {self.random.figures()}"
+
+    def __repr__(self) -> str:
+        return f"<Score {self.figures()}; random play {number(self.random_mean)}>"
+
+
+def evaluate(
+    agent_or_model: DQN | QRDQN | Agent,
+    env: EnvSource = None,
+    episodes: int = 100,
+    seed: int = 0,
+    *,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
+) -> Score:
+    """
+    Score the greedy policy, and random play beside it. The model, its training env and the global
+    generators are left as they were.
+
+    :param agent_or_model: A DQN or QRDQN, stock or from this package, or an Agent
+    :param env: An id, a factory, an env or a VecEnv; by default a copy of the training env.
+        An env that cannot be copied is played itself, and then needs a ``reset()``.
+    :param episodes: How many to play. There are fewer if they never end
+    :param seed: The same seed gives the same result
+    :param max_episode_steps: An episode that has not ended by then is cut, and the result says so
+    """
+    episodes, seed = count(1, MAX_EPISODES).check("episodes", episodes), count(0).check("seed", seed)
+    limit = count(1).check("max_episode_steps", max_episode_steps)
+    # A score is taken beneath the wrappers, so they may differ from training's, as Atari's often do.
+    settings = {"n_streams": min(episodes, N_STREAMS), "check_wrappers": False}
+    with open_stage(agent_or_model, env, settings) as stage:
+        greedy = play_episodes(stage, episodes, seed, max_episode_steps=limit)
+        return Score(greedy, play_episodes(stage, episodes, seed, epsilon=1.0, max_episode_steps=limit))
