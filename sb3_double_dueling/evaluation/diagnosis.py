@@ -1,0 +1,78 @@
+"""Why a run did not learn, and what to change."""
+
+from sb3_contrib import QRDQN
+from stable_baselines3 import DQN
+
+from sb3_double_dueling.common.rules import count
+from sb3_double_dueling.evaluation.causes import CAUSES
+from sb3_double_dueling.evaluation.episodes import play_episodes, steps_of
+from sb3_double_dueling.evaluation.evidence import Evidence, gather
+from sb3_double_dueling.evaluation.findings import Finding
+from sb3_double_dueling.evaluation.score import Score
+from sb3_double_dueling.evaluation.symptoms import SYMPTOMS
+from sb3_double_dueling.gap.measure import open_stage
+from sb3_double_dueling.gap.result import N_STREAMS, GapResult
+from sb3_double_dueling.gap.stage import EnvSource, Stage
+
+#: How many steps of an episode a diagnosis reads. Play with this ``keep``, and it needs none of its own.
+KEEP = 500
+MAX_STEPS = 10_000
+_MAX_EPISODES = 1_000
+
+
+def diagnose(
+    model: DQN | QRDQN,
+    env: EnvSource = None,
+    seed: int = 0,
+    *,
+    max_steps: int = MAX_STEPS,
+    score: Score | None = None,
+    gap: GapResult | None = None,
+) -> list[Finding]:
+    """
+    Look for what holds a trained model back. The model, its training env and the global generators are left
+    as they were.
+
+    :param model: A DQN or QRDQN, stock or from this package, just trained or loaded
+    :param env: As for ``evaluate``, but wrapped as in training; by default a copy of the training env
+    :param seed: The same seed gives the same result
+    :param max_steps: The most env steps to spend on greedy and on random play
+    :param score: What ``evaluate`` gave, which is surer than the few episodes played here
+    :param gap: What ``measure_prediction_gap`` gave, likewise
+    :return: Causes, and then their symptoms. A healthy run has none
+    """
+    if not isinstance(model, DQN | QRDQN):
+        raise ValueError(
+            f"A diagnosis needs the settings of a DQN or QRDQN model, and got {type(model).__name__}. "
+            "Open a model's file with load_model()."
+        )
+    seed, max_steps = count(0).check("seed", seed), count(2).check("max_steps", max_steps)
+    with open_stage(model, env, {"n_streams": N_STREAMS, "check_wrappers": True}) as stage:
+        return diagnose_on(stage, seed, max_steps=max_steps, score=score, gap=gap)
+
+
+def diagnose_on(
+    stage: Stage,
+    seed: int = 0,
+    *,
+    max_steps: int = MAX_STEPS,
+    score: Score | None = None,
+    gap: GapResult | None = None,
+) -> list[Finding]:
+    """:func:`diagnose` for the stage's model. It plays only if the episodes of ``score`` kept no steps."""
+    given = score or Score([])
+    greedy, random = ([one for one in each if one.steps] for each in (given.episodes, given.random_episodes))
+    if not greedy:
+        budget = max_steps if random else max_steps * 2 // 3
+        greedy = play_episodes(stage, _MAX_EPISODES, seed, keep=KEEP, budget=max(budget, 1))
+        max_steps -= steps_of(greedy)
+    if not random:
+        random = play_episodes(stage, _MAX_EPISODES, seed, epsilon=1.0, keep=KEEP, budget=max(max_steps, 1))
+    score = Score(given.episodes or greedy, given.random_episodes or random)
+    with stage.prepared() as (agent, _, _):
+        return findings_from(gather(stage.model, agent, score, Score(greedy, random), gap))
+
+
+def findings_from(run: Evidence) -> list[Finding]:
+    symptoms = [finding for rule in SYMPTOMS if (finding := rule(run))]
+    return [finding for rule in CAUSES if (finding := rule(run, bool(symptoms)))] + symptoms

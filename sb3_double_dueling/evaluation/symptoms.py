@@ -1,0 +1,103 @@
+"""Signs in a run's scores and actions that it went wrong, whatever the cause."""
+
+import math
+
+import numpy as np
+
+from sb3_double_dueling.common.formats import number
+from sb3_double_dueling.evaluation.evidence import Evidence
+from sb3_double_dueling.evaluation.findings import Finding, advise
+
+#: The curve is read in this many stretches.
+PARTS = 5
+
+
+def collapsed(run: Evidence) -> Finding | None:
+    """It lost a third of what it had gained, by more than noise explains."""
+    starts = np.arange(0, 1 - 1 / PARTS, 0.5 / PARTS)
+    stretches = [run.curve.between(start, start + 1 / PARTS) for start in starts]
+    stretches = [stretch for stretch in stretches if math.isfinite(stretch.value)]
+    if not stretches:
+        return None
+    best, late = max(stretches), run.curve.between(1 - 0.5 / PARTS, 1)
+    first, now = (run.random, run.greedy) if run.shares_units else (stretches[0], late)
+    is_clear = best.exceeds(first, 4) and (best.exceeds(now, 3) or best.exceeds(late, 4))
+    if not (is_clear and best.value - now.value > (best.value - first.value) / 3):
+        return None
+    settings = {"learning_rate": float(f"{run.peak_rate / 4:.1g}")}
+    if run.model.buffer_size < run.model.num_timesteps / 2:
+        settings = {"buffer_size": run.model.num_timesteps}
+    return Finding(
+        "collapsed",
+        f"The mean return reached {number(best.value)} in training, and is now {number(now.value)}.",
+        "The network unlearns what works when its steps stay large, or when the buffer forgets the mistakes.",
+        *advise(run.model, "Let the rate fall to 0 over the run, and keep the best model.", **settings),
+    )
+
+
+def no_better_than_random(run: Evidence) -> Finding | None:
+    """Where few episodes leave it in doubt, the end of training decides."""
+    late = run.curve.between(1 - 1 / PARTS, 1)
+    has_learnt = late.exceeds(run.random if run.shares_units else run.curve.between(0, 0.1), 2)
+    is_ahead = run.greedy.exceeds(run.random, 0 if has_learnt else 2)
+    if is_ahead or math.isnan(run.greedy.value - run.random.value):
+        return None
+    return Finding(
+        "no_better_than_random",
+        f"It scores {number(run.greedy.value)}, and random play {number(run.random.value)}.",
+        "It has learnt nothing of use. The run may be too short, or the observation may lack what matters.",
+        *advise(
+            run.model,
+            "If that fails, check that you could choose well from the observation alone.",
+            n_timesteps=4 * run.model.num_timesteps,
+        ),
+    )
+
+
+def one_action(run: Evidence) -> Finding | None:
+    """With few states, one action can well be the best in all."""
+    if len(run.actions) != 1 or run.model.action_space.n == 1:  # type: ignore[attr-defined]
+        return None
+    if run.n_states < 20 and not no_better_than_random(run):
+        return None
+    [(action, times)] = run.actions.items()
+    return Finding(
+        "one_action",
+        f"It took action {action} in all of {times:,} steps, in {run.n_states:,} different state(s).",
+        "Unless that is the best policy, it settled before it had tried the others where they pay.",
+        *advise(run.model, **more_exploration(run)),
+    )
+
+
+def still_improving(run: Evidence) -> Finding | None:
+    """The last stretch added over a quarter of the whole gain, and not because epsilon fell."""
+    before, late = run.curve.between(1 - 2 / PARTS, 1 - 1 / PARTS), run.curve.between(1 - 1 / PARTS, 1)
+    first = run.random if run.shares_units else run.curve.between(0, 1 / PARTS)
+    if run.is_perfect or not late.exceeds(before, 2):
+        return None
+    if not late.value - before.value > (late.value - first.value) / 4:
+        return None
+    return Finding(
+        "still_improving",
+        f"The mean training return rose from {number(before.value)} to {number(late.value)} between the last "
+        "two fifths of the run.",
+        "The run ended before learning did.",
+        *advise(run.model, n_timesteps=3 * run.model.num_timesteps),
+    )
+
+
+def more_exploration(run: Evidence) -> dict[str, float]:
+    """The first step up from the run's own exploration: some at all, then further afield, then for longer."""
+    model, settings = run.model, dict[str, float]()
+    if model.exploration_initial_eps < 1 or model.exploration_fraction < 0.1:
+        settings.update(
+            exploration_initial_eps=1.0, exploration_fraction=max(model.exploration_fraction, 0.3)
+        )
+    if getattr(model, "exploration_repeat", 1) == 1:
+        settings.update(exploration_repeat=40)
+    if not settings:
+        settings.update(n_timesteps=3 * model.num_timesteps)
+    return {"exploration_fraction": max(model.exploration_fraction, 0.3)} | settings
+
+
+SYMPTOMS = (collapsed, no_better_than_random, one_action, still_improving)
