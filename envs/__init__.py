@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 
+from .adapting import adapted
 from .corridor import CorridorEnv
 from .drug_dosing import DrugDosingEnv
 from .making import find_spec, import_env_module, make_env, register_third_party
@@ -13,6 +14,7 @@ __all__ = [
     "DrugDosingEnv",
     "MaxBiasEnv",
     "MiniPongEnv",
+    "adapted",
     "find_spec",
     "import_env_module",
     "make_env",

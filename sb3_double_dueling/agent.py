@@ -17,6 +17,7 @@ import sb3_double_dueling
 from sb3_double_dueling import td
 from sb3_double_dueling.common.files import PathOrFile, atomic_write
 from sb3_double_dueling.common.trees import Arrays, Tensors, by_key, for_each, from_keys, leaves
+from sb3_double_dueling.envs.adapting import Adapter
 from sb3_double_dueling.training.masks import as_masks
 from sb3_double_dueling.training.preprocessing import Preprocessing
 
@@ -41,6 +42,7 @@ class Agent(nn.Module):
         self.network = deepcopy(network, {id(value): value.detach().clone() for value in kept})
         self.device = th.device("cpu") if model.device.type == "mps" else model.device  # it has no float64
         self.action_space = cast(gym.spaces.Discrete, model.action_space)
+        self.adapter = Adapter.of(self.action_space)
         self.gamma = model.gamma
         self.dueling: bool = getattr(model, "dueling", False)
         self.action_masking: bool = getattr(model, "action_masking", False)
@@ -113,23 +115,22 @@ class Agent(nn.Module):
         """Forget the frames so far. Call it when an episode starts."""
         self._state: Tensors | None = None
 
-    def act(self, obs: Any, mask: Any = None) -> int:
-        """The best legal action for one observation, as the env gave it.
+    def act(self, obs: Any, mask: Any = None) -> int | np.ndarray:
+        """The best legal action for one observation, as the env gave it: an int if the env's is Discrete.
 
         :param mask: True for each legal action. A model that was trained with masks needs it.
         """
-        if isinstance(obs, tuple) and isinstance(obs[-1], dict):
-            raise ValueError("Pass the observation alone: reset() and step() return it first in a tuple.")
+        obs = self.adapter.observation(obs)
         batch = {key: np.asarray(part)[None] for key, part in self._parts(obs).items()}
         for key, space in self.inputs.items():
             if isinstance(space, gym.spaces.Discrete) and not 0 <= batch[key].max() - space.start < space.n:
                 raise ValueError(f"The observation {obs!r} is not in {space}.")
-        return int(self._step(batch, mask)[0][0])
+        return self.adapter.env_actions(int(self._step(batch, self.adapter.masks(mask))[0][0]))
 
     def step(
         self, observations: Arrays, masks: Any = None, starts: Any = None, rows: list[int] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The actions and the Q-values for one step of several envs.
+        """The actions and the Q-values for one step of several envs, whose spaces are adapted already.
 
         :param starts: True for each env whose episode has just begun, as a VecEnv's ``dones`` are.
         :param rows: If some envs have dropped out, the rows that the others had in the last step.
@@ -205,8 +206,11 @@ class Agent(nn.Module):
         agent.device = th.device("cpu")
         agent._configure(self.preprocessing)
         inputs = {"obs": obs}
+        n_flags = int(self.action_space.n)
+        if self.adapter.actions is not None:
+            n_flags = _with_env_actions(agent, self.adapter)
         if self.action_masking:
-            inputs["mask"] = {"": th.ones(2, int(self.action_space.n), dtype=th.bool)}
+            inputs["mask"] = {"": th.ones(2, n_flags, dtype=th.bool)}
         if self.preprocessing.n_stack > 1:
             inputs["state"] = by_key(agent(from_keys(obs))[2])
         names = [f"{name}_{key}" if key else name for name, parts in inputs.items() for key in parts]
@@ -219,6 +223,18 @@ class Agent(nn.Module):
         program: Any = th.onnx.export(agent, kwargs=example, dynamic_shapes=batch, **options)
         with atomic_write(path) as file:
             file.write(program.model_proto.SerializeToString())
+
+
+def _with_env_actions(agent: Agent, adapter: Adapter) -> int:
+    """Make ``agent`` give the env's own actions and take its per-dimension masks. Return their length."""
+    table, columns = th.tensor(adapter.table, dtype=th.int64), th.tensor(adapter.columns)
+
+    def joined(_: nn.Module, args: tuple, inputs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        return args, inputs | ({"mask": inputs["mask"][:, columns].all(2)} if "mask" in inputs else {})
+
+    agent.register_forward_pre_hook(joined, with_kwargs=True)
+    agent.register_forward_hook(lambda _module, _inputs, outputs: (table[outputs[0]], *outputs[1:]))
+    return int(columns.max()) + 1
 
 
 def _layouts(key: str, space: gym.Space, steps: Preprocessing) -> Layouts:

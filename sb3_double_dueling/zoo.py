@@ -17,11 +17,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_double_dueling.common.suggestions import did_you_mean
+from sb3_double_dueling.config import Config
 from sb3_double_dueling.config.hyperparams import NORMALIZE_OPTIONS, keyword_arguments, merged, read_text
 from sb3_double_dueling.config.names import import_object
 from sb3_double_dueling.config.sources import find_entry
 from sb3_double_dueling.envs import register_third_party
-from sb3_double_dueling.presets import ALGOS, PRESETS
+from sb3_double_dueling.presets import ALGOS, PRESETS, RECIPE
 from sb3_double_dueling.training.masks import MaskReader
 
 
@@ -37,13 +38,20 @@ class PresetManager(ExperimentManager):
             return super().read_hyperparameters()
         spec, given = gym.spec(self.env_name.gym_id), self.env_kwargs
         self.env_kwargs: dict[str, Any] = {}  # rl_zoo3 would put them in place of the entry's
-        # Our entries may leave the policy open, and rl_zoo3 needs one.
-        entry = merged({"policy": "MlpPolicy"}, self._entry(spec))
-        entry = read_text(merged(entry, self.custom_hyperparams or {}), self.algo, spec)
+        entry = merged(merged({}, self._entry(spec)), self.custom_hyperparams or {})
+        entry = read_text(entry, self.algo, spec)
         if own := keyword_arguments("env_kwargs", entry.get("env_kwargs")):
             self.eval_env_kwargs: dict[str, Any] = own | self.eval_env_kwargs
         if own or given:
             entry["env_kwargs"] = self.args.env_kwargs = own | given  # `enjoy` prefers the saved arguments
+        if entry.get("recipe"):
+            entry |= {"n_timesteps": self.n_timesteps} if self.n_timesteps > 0 else {}
+            chosen = Config(spec.id, self.algo, entry).resolved().hyperparams
+            # A model that goes on keeps its own settings.
+            kept = {*entry, "n_timesteps", "n_envs"} if self.continue_training else chosen
+            entry = {key: value for key, value in chosen.items() if key in kept}
+        entry.pop("recipe", None)
+        entry.setdefault("policy", "MlpPolicy")  # our entries may leave it open, and rl_zoo3 needs one
         if self.continue_training:  # the model goes on normalising as it did
             entry = {key: value for key, value in entry.items() if key not in NORMALIZE_OPTIONS.values()}
             statistics = Path(self.trained_agent).parent / self.env_name / "vecnormalize.pkl"
@@ -60,7 +68,7 @@ class PresetManager(ExperimentManager):
             super().hyperparameters_optimization()
 
     def _entry(self, spec: gym.envs.registration.EnvSpec) -> dict[str, Any]:
-        if self.source not in PRESETS and not self.source.endswith((".yml", ".yaml")):
+        if self.source not in [*PRESETS, RECIPE] and not self.source.endswith((".yml", ".yaml")):
             try:
                 return super().read_hyperparameters()[0]
             except ModuleNotFoundError as error:  # rl_zoo3 takes any name without a suffix for a module

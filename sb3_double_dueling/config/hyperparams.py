@@ -16,11 +16,11 @@ from sb3_double_dueling.networks import NetworkOptions
 from sb3_double_dueling.presets import ALGOS
 from sb3_double_dueling.training.settings import RULES
 
-# rl_zoo3's keys that are not arguments of the model.
+# The keys that are not arguments of the model. All but `recipe` are rl_zoo3's.
 COUNT_KEYS = ("n_timesteps", "n_envs", "frame_stack")
 CLASS_KEYS = ("env_wrapper", "vec_env_wrapper", "callback")
 RECEIVERS = {"normalize": VecNormalize, "monitor_kwargs": Monitor}
-RUN_KEYS = {*COUNT_KEYS, *CLASS_KEYS, *RECEIVERS, "env_kwargs"}
+RUN_KEYS = {*COUNT_KEYS, *CLASS_KEYS, *RECEIVERS, "env_kwargs", "recipe"}
 #: The model's option for each switch of ``VecNormalize``.
 NORMALIZE_OPTIONS = {"norm_obs": "normalize_observations", "norm_reward": "normalize_rewards"}
 
@@ -64,7 +64,8 @@ def merged(entry: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
             before = switches if any(switches.values()) else before
         entry[outer] = merged(keyword_arguments(outer, before), {inner: value}) if dot else value
         if outer == "normalize":
-            entry |= _normalization(entry.pop(outer))
+            off = dict.fromkeys(NORMALIZE_OPTIONS.values(), False)  # or the recipe would switch them on
+            entry |= _normalization(entry.pop(outer)) or (off if entry.get("recipe") else {})
     return entry
 
 
@@ -81,7 +82,7 @@ def read_text(entry: dict[str, Any], algo: str, env: EnvSpec | Callable | None) 
     """``entry`` with each text read as the type that its parameter takes."""
     make: Any = env.entry_point if isinstance(env, EnvSpec) else env
     model = import_object(ALGOS[algo])
-    kinds = kinds_of(model) | {key: {"int"} for key in COUNT_KEYS}
+    kinds = kinds_of(model) | {key: {"int"} for key in COUNT_KEYS} | {"recipe": {"bool"}}
     kinds["policy_kwargs"] = kinds_of(model.policy_aliases["MlpPolicy"]) | kinds_of(NetworkOptions)
     kinds["monitor_kwargs"], kinds["replay_buffer_kwargs"] = kinds_of(Monitor), kinds_of(ReplayBuffer)
     if entry.get("env_kwargs"):

@@ -13,9 +13,10 @@ from gymnasium.envs.registration import EnvSpec
 from sb3_double_dueling.common.suggestions import did_you_mean
 from sb3_double_dueling.config.hyperparams import RUN_KEYS
 from sb3_double_dueling.config.parsing import read_file
-from sb3_double_dueling.presets import ALGOS, PRESETS
+from sb3_double_dueling.presets import ALGOS, PRESETS, RECIPE
 
 _SB3_DEFAULTS = "SB3's defaults"
+_RECIPE = "the general recipe"
 
 
 def find_entry(
@@ -27,6 +28,8 @@ def find_entry(
     :param spec: The env's spec, or None for an env factory.
     :param algo: The algorithm, if the user chose one.
     """
+    if source == RECIPE:
+        return {"recipe": True}, None, _RECIPE
     named = source if source in [*ALGOS] else None
     source = (algo or "dddqn") if source is None else source
     content, name = (dict(source), "the given settings") if isinstance(source, Mapping) else _content(source)
@@ -52,6 +55,8 @@ def find_entry(
         if near and source not in [*PRESETS]:
             raise ValueError(f"{name} has an entry for {near[0]!r}, but none for {key!r}. Rename or add it.")
     else:
+        if source in [*ALGOS]:
+            return {"recipe": True}, named, _RECIPE
         env, entries = spec.id if spec else "an env factory", ", ".join(map(str, content))
         raise ValueError(f"There is no entry for {env}, and no `default`, in {name}. It has: {entries}.")
     quantiles = {"n_quantiles" in str(content[env]) for env in content if env not in ("default", "atari")}
@@ -65,7 +70,8 @@ def _content(source: str | os.PathLike) -> tuple[dict[str, Any], str]:
         return read_file(PRESETS[source]), f"preset {source}"
     path = Path(source).expanduser()
     if not path.exists() or path.is_dir():
-        hint = did_you_mean(source, PRESETS) or f" The presets are: {', '.join(PRESETS)}."
+        names = [*PRESETS, RECIPE]
+        hint = did_you_mean(source, names) or f" The presets are: {', '.join(names)}."
         raise ValueError(f"{str(source)!r} is neither a file nor a preset.{hint}")
     return read_file(path), path.name
 

@@ -4,5 +4,7 @@ from pathlib import Path
 
 #: The class of each algorithm. Its default preset has the algorithm's name.
 ALGOS = {"dddqn": "sb3_double_dueling.DoubleDuelingDQN", "ddqrdqn": "sb3_double_dueling.DoubleDuelingQRDQN"}
-#: The file of each preset.
+#: The name that asks for the general recipe, also on an env that has an entry.
+RECIPE = "recipe"
+#: The file of each other preset.
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yml"))}

@@ -1,8 +1,4 @@
-# Presets for DoubleDuelingDQN, in rl_zoo3's format.
-
-# Any other env gets SB3's defaults.
-default:
-  n_timesteps: 100000
+# Presets for DoubleDuelingDQN, in rl_zoo3's format. Any other env gets recipe.py.
 
 MiniPong-v0:
   n_timesteps: 28000

@@ -1,8 +1,4 @@
-# Presets for DoubleDuelingQRDQN, in rl_zoo3's format. All entries are untuned.
-
-# Any other env gets sb3-contrib's defaults.
-default:
-  n_timesteps: 100000
+# Presets for DoubleDuelingQRDQN, in rl_zoo3's format. All entries are untuned. Any other env gets recipe.py.
 
 MiniPong-v0:
   n_timesteps: 25000

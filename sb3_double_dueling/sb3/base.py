@@ -2,17 +2,19 @@
 
 import inspect
 import math
+import os
 import pickle
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from copy import copy, deepcopy
 from functools import partial
+from importlib import import_module
 from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
@@ -28,6 +30,7 @@ from sb3_double_dueling.common.files import PathOrFile, open_to_load, open_to_sa
 from sb3_double_dueling.common.rules import count, real
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.common.trees import Arrays, leaves
+from sb3_double_dueling.envs.adapting import Adapter
 from sb3_double_dueling.networks import ValueNetwork
 from sb3_double_dueling.policies import COUNTERPARTS, is_greedy
 from sb3_double_dueling.replay import batches, end_episodes
@@ -96,6 +99,8 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     target_update_interval: int
     _n_calls: int
     _is_dirty: bool
+    #: How long ``learn`` runs unless it is told. A preset sets it.
+    n_timesteps = 100_000
     #: Whether it was trained under that wrapper, and whether that scaled the last update's rewards.
     trained_with_vec_normalize = False
     learns_scaled_rewards: bool | None = None
@@ -126,6 +131,24 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         if arguments["_init_setup_model"]:
             checks.check_images(self._vec_normalize_env, self.policy_kwargs)
             self._setup_model()
+
+    @classmethod
+    def from_preset(
+        cls: type[Model],
+        env: GymEnv | str | Callable[..., Env],
+        preset: str | os.PathLike | Mapping[str, Any] | None = None,
+        seed: int | None = 0,
+        **overrides: Any,
+    ) -> Model:
+        """A model with settings that learn, as ``train`` builds it. It prints them unless ``verbose=0``.
+
+        :param env: An id, a function that makes an env, an env or a VecEnv. Common spaces are adapted.
+        :param preset: A preset's name, a file in rl_zoo3's format, or a dict. By default the id's entry
+            if it has one, and otherwise the general recipe.
+        :param overrides: The constructor's arguments, and such keys as ``n_timesteps`` and ``n_envs``.
+        """
+        building = import_module("sb3_double_dueling.config.building")  # which imports the algorithms
+        return building.from_preset(cls, env, preset, seed, overrides)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loop": None, "_acts_directly": False}  # a copy is not part of the run
@@ -225,9 +248,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         return Agent(self)
 
     def _tensors(self, observation: Arrays) -> tuple[ValueNetwork, Any, bool]:
-        if isinstance(observation, tuple) and isinstance(observation[-1], dict):
-            raise ValueError("This is the (obs, info) pair of Gymnasium's reset(). Pass the obs alone.")
-        net = self._nets()[0]
+        net, observation = self._nets()[0], Adapter.of(self.action_space).observation(observation)
         return net.eval() if net.training else net, *self.policy.obs_to_tensor(observation)
 
     def predict(
@@ -245,17 +266,19 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         """
         net, tensors, is_batch = self._tensors(observation)
         n_states, space = len(leaves(tensors)[0]), self.action_space
-        masks = as_masks(action_masks, n_states, int(space.n), required=self.action_masking)
+        adapter = Adapter.of(space)
+        masks = as_masks(adapter.masks(action_masks), n_states, int(space.n), required=self.action_masking)
 
         def choose() -> np.ndarray:
             if masks is None and not is_greedy(self.policy, net):
-                return self.policy.predict(observation, deterministic=deterministic)[0].reshape(n_states)
+                seen = adapter.observation(observation)
+                return self.policy.predict(seen, deterministic=deterministic)[0].reshape(n_states)
             legal = None if masks is None else th.as_tensor(masks, device=self.device)
             columns = greedy(th.no_grad, net, self.noisy and not deterministic, tensors, legal)
             return columns.numpy(force=True) + space.start
 
         explore = partial(Exploration().choose, space, self.exploration_rate, choose, n_states, masks)
-        actions = choose() if deterministic else explore()
+        actions = adapter.env_actions(choose() if deterministic else explore())
         return (actions if is_batch else actions.squeeze(axis=0)), state
 
     def q_values(self, observation: Arrays) -> np.ndarray:
@@ -283,7 +306,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
 
     def learn(
         self: Model,
-        total_timesteps: int = 100_000,
+        total_timesteps: int | None = None,
         callback: MaybeCallback = None,
         log_interval: int = 4,
         tb_log_name: str | None = None,
@@ -291,6 +314,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> Model:
         """Train. The arguments are SB3's, but none is required. The log is named after the class."""
+        total_timesteps = self.n_timesteps if total_timesteps is None else total_timesteps
         real(0).check("total_timesteps", total_timesteps)
         self._tb_log_name, self._is_offline = tb_log_name or type(self).__name__, False
         self._plan(total_timesteps, reset_num_timesteps)
@@ -453,16 +477,19 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         epsilon = None if self.num_timesteps < learning_starts else self.exploration_rate
         explore, longest = collector.rollout.exploration.choose, settings.exploration_repeat
         if epsilon is None or self._acts_directly:
-            choose: Callable = partial(self.learner.act, obs, masks, space.start)
+            choose = partial(self.learner.act, obs, masks, space.start)
             actions = explore(space, epsilon, choose, n_envs, masks, longest)
         else:
-            choose = partial(self.predict, obs, **{} if masks is None else {"action_masks": masks})
+            adapter = Adapter.of(space)
+            extra: dict[str, Any] = {} if masks is None else {"action_masks": adapter.marked(masks)}
+
+            def predict(deterministic: bool = True) -> np.ndarray:
+                return adapter.numbers(self.predict(obs, deterministic=deterministic, **extra)[0])
+
             if settings.cut_returns or longest > 1:  # these need to know which actions are random
-                actions = explore(
-                    space, epsilon, lambda: choose(deterministic=True)[0], n_envs, masks, longest
-                )
+                actions = explore(space, epsilon, predict, n_envs, masks, longest)
             else:
-                actions, _ = choose(deterministic=False)
+                actions = predict(deterministic=False)
         return actions, actions
 
     def _store_transition(

@@ -1,5 +1,6 @@
 """Checks of an env and a policy, which say what is wrong before a run wastes time on it."""
 
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -8,7 +9,7 @@ from sb3_contrib.qrdqn.policies import QRDQNPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 from stable_baselines3.dqn.policies import DQNPolicy
 from stable_baselines3.sac.policies import SACPolicy
 from stable_baselines3.td3.policies import TD3Policy
@@ -18,6 +19,7 @@ from sb3_double_dueling import td
 from sb3_double_dueling.common.rules import count
 from sb3_double_dueling.common.trees import by_key
 from sb3_double_dueling.envs import make_env
+from sb3_double_dueling.envs.adapting import adapted, adapted_spaces
 from sb3_double_dueling.heads import DuelingHead, NoisyLinear
 from sb3_double_dueling.networks import ValueNetwork, starts_at_zero
 from sb3_double_dueling.policies import ValuePolicy
@@ -27,6 +29,21 @@ from sb3_double_dueling.training.settings import Settings
 
 #: The settings that decide which layers a network has.
 NETWORK_SETTINGS = ("dueling", "noisy", "normalize_observations", "normalize_rewards", "layer_norm")
+
+
+def adapted_env(env: GymEnv | str) -> GymEnv:
+    """As :func:`checked_env`, but with the spaces adapted where that is needed."""
+    env = make_env(env, render_if_possible=True) if isinstance(env, str) else env
+    if isinstance(env, gym.Env) and hasattr(env, "observation_space") and hasattr(env, "action_space"):
+        env = adapted(env)
+    elif isinstance(env, VecEnv) and adapted_spaces(env.observation_space, env.action_space):
+        if type(env) is not DummyVecEnv:
+            raise ValueError(
+                f"The spaces inside a {type(env).__name__} cannot be adapted from outside. Build it with "
+                "make_vec_env(..., wrapper_class=sb3_double_dueling.envs.adapted)."
+            )
+        env = DummyVecEnv([partial(adapted, inner) for inner in env.envs])
+    return checked_env(env)
 
 
 def checked_env(env: GymEnv | str) -> GymEnv:
@@ -42,10 +59,11 @@ def checked_env(env: GymEnv | str) -> GymEnv:
             f"env must be an id, a VecEnv, or a gymnasium.Env with an observation_space and an action_space, "
             f"not {env!r}. Call a class or a factory first; convert a PettingZoo env with SuperSuit."
         )
+    hint = " Or use from_preset(env), which adapts it." if adapted_spaces(observations, actions) else ""
     if not isinstance(actions, spaces.Discrete):
         raise ValueError(
             f"A DQN needs a Discrete action space, and this env has {actions}. "
-            "Wrap the env so that it takes one number from a list, or use SAC, TD3 or PPO."
+            f"Wrap the env so that it takes one number from a list, or use SAC, TD3 or PPO.{hint}"
         )
     parts = observations.spaces if isinstance(observations, spaces.Dict) else {"": observations}
     for key, part in parts.items():
@@ -55,7 +73,7 @@ def checked_env(env: GymEnv | str) -> GymEnv:
             wrapper = "FlattenObservation" if flattens else "FilterObservation or TransformObservation"
             raise ValueError(
                 f"SB3 cannot take {f'the part {key!r} of ' if key else ''}these observations, which is "
-                f"{part}. Wrap the env in gymnasium.wrappers.{wrapper}."
+                f"{part}. Wrap the env in gymnasium.wrappers.{wrapper}.{hint}"
             )
     if not sum(map(spaces.flatdim, parts.values())):
         raise ValueError(f"The observation space {observations} is empty. Give it at least one number.")

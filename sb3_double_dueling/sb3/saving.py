@@ -12,7 +12,7 @@ from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.extractors import SmallCNN, fits_nature_cnn, is_large_float_image
 from sb3_double_dueling.policies import CnnPolicy, QuantileCnnPolicy, ValuePolicy
 from sb3_double_dueling.sb3.archive import Archive
-from sb3_double_dueling.sb3.checks import NETWORK_SETTINGS, checked_env
+from sb3_double_dueling.sb3.checks import NETWORK_SETTINGS, adapted_env
 from sb3_double_dueling.sb3.env_state import EnvState
 from sb3_double_dueling.training.collector import Collector
 from sb3_double_dueling.training.preprocessing import Preprocessing
@@ -23,8 +23,8 @@ _NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space",
 
 
 def with_wrappers(env: GymEnv | str, preprocessing: Preprocessing, space: Any) -> GymEnv:
-    """``env`` under the frame stack and the statistics of training, where it lacks them."""
-    env = checked_env(env)
+    """``env`` with adapted spaces, and under the frame stack and the statistics of training that it lacks."""
+    env = adapted_env(env)
     if preprocessing.n_stack == 1 and preprocessing.statistics is None:
         return env
     venv = BaseAlgorithm._wrap_env(env)

@@ -351,7 +351,6 @@ def test_watch_without_a_display_suggests_a_gif(monkeypatch, capsys):
         ("train", "Name an env"),
         ("train minipong", "MiniPong-v0"),
         ("train Pendulum-v1", "Discrete"),
-        ("train Blackjack-v1", "Tuple"),
         ("train MiniPong-v0 --set gama=0.9", "gamma"),
         ("train MiniPong-v0 --env-arg board_size=2", "board_size"),
         ("train FrozenLake-v1 --env-arg map_name=9x9", "9x9"),

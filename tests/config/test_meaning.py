@@ -124,7 +124,7 @@ def test_other_envs_entries_are_no_near_miss(read):
     pytest.importorskip("ale_py")
     text = "atari: {gamma: 0.5}\nMinAtar/Breakout-v1: {}\nALE/Pong-v5: {}"
     assert read(text, "ALE/Breakout-v5").hyperparams == {"gamma": 0.5}
-    assert load_config("CartPole-v0").origin.endswith("entry default")
+    assert load_config("CartPole-v0").origin == "the general recipe"
 
 
 def test_a_qrdqn_file_never_trains_plain_dqn_unasked(read):
