@@ -146,7 +146,16 @@ def squared_loss(predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
 def quantile_huber_loss(predictions: th.Tensor, targets: th.Tensor) -> th.Tensor:
     """Quantile regression (Dabney et al. 2018), summed over quantiles and averaged over targets."""
     n_quantiles = predictions.shape[1]
-    levels = (th.arange(n_quantiles, device=predictions.device).view(1, -1, 1) + 0.5) / n_quantiles
-    predicted, target = th.broadcast_tensors(predictions.unsqueeze(2), targets.unsqueeze(1))
-    tilt = th.where(target < predicted, 1 - levels, levels)
-    return (tilt * F.smooth_l1_loss(predicted, target, reduction="none")).sum(dim=(1, 2)) / n_quantiles
+    levels = (th.arange(n_quantiles, device=predictions.device) + 0.5) / n_quantiles
+    centre = targets.detach().mean(dim=1, keepdim=True)  # so that large values lose no digits below
+    predictions, targets = predictions - centre, targets - centre
+    errors = (targets.unsqueeze(1) - predictions.unsqueeze(2)).detach()
+
+    def huber_sums(slopes: th.Tensor) -> th.Tensor:
+        # Huber's loss is slope * error - slope**2 / 2, with the clipped error as a constant slope.
+        # Summed in this order, its gradient needs no pass over all pairs.
+        linear = (slopes @ targets.unsqueeze(2)).squeeze(2) - slopes.sum(dim=2) * predictions
+        return linear - th.linalg.vector_norm(slopes, dim=2).square() / 2
+
+    too_low, too_high = huber_sums(errors.clamp(0, 1)), huber_sums(errors.clamp(-1, 0))
+    return (levels * too_low + (1 - levels) * too_high).sum(dim=1) / n_quantiles

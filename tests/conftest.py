@@ -4,6 +4,7 @@ import signal
 import torch
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 # The tests' nets are tiny, and pytest-xdist already uses every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

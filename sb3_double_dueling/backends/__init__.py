@@ -1,4 +1,4 @@
-"""Ways to run a function of tensors faster: compiled on a CPU, or as a CUDA graph. They know no RL."""
+"""Ways to run a function of tensors faster: in ONNX Runtime on a CPU, or as a CUDA graph. They know no RL."""
 
 from sb3_double_dueling.backends.accelerator import (
     Accelerator,

@@ -5,29 +5,30 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch as th
 
 from sb3_double_dueling.backends.snapshot import Snapshot
 from sb3_double_dueling.common.rng import get_rng_state, set_rng_state
-from sb3_double_dueling.common.trees import for_each, leaves
+from sb3_double_dueling.common.trees import as_tensor, for_each, leaves
 
-Program = Callable[[list[th.Tensor]], list[th.Tensor]]
+#: Takes the arguments' arrays or tensors. It gives arrays, unless it leaves its results on a GPU.
+Program = Callable[[Sequence[Any]], list[Any]]
 
-#: Compiled code by what it computes, so that a later model in this process skips the trace.
-_PROGRAMS: dict[Hashable, Program] = {}
 #: A model may capture this often, and once more per CALLS_PER_CAPTURE calls.
-FREE_CAPTURES = 8
-CALLS_PER_CAPTURE = 10_000
+FREE_CAPTURES = 32
+CALLS_PER_CAPTURE = 1_000
 #: The thread of each run that is under way.
 _TRAINING: list[int] = []
 _CAPTURING = threading.RLock()
+_LAYOUT = attrgetter("shape", "dtype")
 
 
 @contextmanager
 def training_here() -> Iterator[None]:
-    """Announce a run. Capturing changes state that torch shares between threads, so it needs to be alone."""
+    """Announce a run. Recording on a GPU changes state that all threads share, so it needs to be alone."""
     with _CAPTURING:
         _TRAINING.append(thread := threading.get_ident())
     try:
@@ -44,11 +45,19 @@ def has_bfloat16(device: th.device) -> bool:
 
 
 class EagerFallbackWarning(UserWarning):
-    """The model trains correctly, but without compiled code or CUDA graphs."""
+    """The model trains correctly, but without ONNX Runtime or CUDA graphs."""
+
+
+class Unsupported(RuntimeError):
+    """The function does something that a capture could not repeat."""
+
+
+class NoGain(Unsupported):
+    """A capture would be no faster, which needs no warning."""
 
 
 class Backend(NamedTuple):
-    """Which way the updates run ("eager", "compiled" or "cuda graph"), and why."""
+    """Which way the updates run ("eager", "onnxruntime" or "cuda graph"), and why."""
 
     name: str
     reason: str
@@ -58,91 +67,89 @@ class Backend(NamedTuple):
 
 
 class Accelerator:
-    """One model's captures. They hold for as long as its snapshot does."""
+    """Captures of some modules' functions. They hold for as long as the modules' snapshot does.
+
+    :param warn: Whether to warn, once, of a function that cannot be captured.
+    """
 
     snapshot: Snapshot
 
-    def __init__(self) -> None:
+    def __init__(self, warn: bool = True) -> None:
         self._calls = self._captures = 0
-        self._warned = False
-        #: Why nothing is captured for the current snapshot, if that is so.
-        self.failure: str | None = None
+        self._warns = warn
 
     def start(self, snapshot: Snapshot) -> None:
         """Drop all captures, and make new ones for these modules."""
-        self.snapshot, self.failure = snapshot, None
-        self._programs: dict[Hashable, Program] = {}
-        if obstacle := snapshot.obstacle():
-            self._fall_back(obstacle)
+        self.snapshot, self._obstacle = snapshot, snapshot.obstacle()
+        self._programs: dict[Hashable, Program | None] = {}
+        #: Why a function is not captured, by its name.
+        self.failures: dict[str, str] = {}
 
-    def bind(
+    def run(
         self,
-        name: Hashable,
+        name: str,
+        variant: Hashable,
         function: Callable[..., list[th.Tensor]],
         arguments: Sequence[Any],
         state: list[th.Tensor],
         read_at_once: bool = False,
-    ) -> Callable[[], list[th.Tensor]] | None:
-        """The captured call with these arguments, or None. Contiguous ones may be refilled between calls.
+    ) -> list[Any] | None:
+        """The outputs of the captured call, which the next overwrites, or None if there is no capture.
 
-        :param name: Together with the snapshot, says what ``function`` computes.
-        :param arguments: Tensors, dicts of tensors or None.
+        :param variant: Together with the name and the snapshot, says what ``function`` computes.
+        :param arguments: Each is an array or a tensor, a dict of them, or None. ``function`` gets tensors.
         :param state: All the other tensors that it uses. The first is on the device to run on.
         :param read_at_once: Whether the caller reads the outputs straight away, on the CPU.
         """
         self._calls += 1
-        inputs = [tensor.contiguous() for tensor in leaves(*arguments)]
-        key = (name, *[(tensor.shape, tensor.dtype) for tensor in inputs])
-        if key not in self._programs:
-            if self.failure:
-                return None
+        inputs = leaves(*arguments)
+        key = (name, variant, *map(_LAYOUT, inputs))
+        if (program := self._programs.get(key)) is None and key not in self._programs:
             try:
-                with _CAPTURING, _leaving_no_trace(state):
-                    self._programs[key] = self._capture(key, function, arguments, state, read_at_once)
-            except Exception as error:  # tracers, compilers and drivers fail in many ways; eager always works
-                self._fall_back((str(error).strip().splitlines() or [type(error).__name__])[0])
-                return None
-        return partial(self._programs[key], inputs + state if state[0].is_cpu else inputs)
+                program = self._capture(function, arguments, state, read_at_once)
+                self.failures.pop(name, None)
+            except Exception as error:  # tracers and drivers fail in many ways; eager always works
+                self._fall_back(name, error)
+            self._programs[key] = program
+        return program and program(inputs)
 
     def _capture(
-        self, key: Hashable, function: Callable, arguments: Sequence[Any], state: list[th.Tensor], read: bool
+        self, function: Callable, arguments: Sequence[Any], state: list[th.Tensor], read: bool
     ) -> Program:
-        if set(_TRAINING) - {threading.get_ident()}:
-            raise RuntimeError("another thread is training too (use processes instead)")
-        is_known = self.snapshot.custom_code() is None
-        key = (key, self.snapshot.description() if is_known else object(), th.get_num_threads())
-        if not (state[0].is_cpu and key in _PROGRAMS):
-            if self._captures >= FREE_CAPTURES + self._calls // CALLS_PER_CAPTURE:
-                raise RuntimeError("the network or the batch size keeps changing")
-            self._captures += 1
+        if self._obstacle:
+            raise Unsupported(self._obstacle)
+        if self._captures >= FREE_CAPTURES + self._calls // CALLS_PER_CAPTURE:
+            raise Unsupported("the network or the batch size keeps changing")
+        self._captures += 1
+        arguments = [for_each(lambda part: as_tensor(part).contiguous().clone(), x) for x in arguments]
         # The two modules below lean on torch's internals, so only a capture imports them.
-        if not state[0].is_cpu:
-            from sb3_double_dueling.backends.cuda import CudaGraph, Upload
+        if state[0].is_cpu:
+            from sb3_double_dueling.backends.cpu import Session
 
+            return Session(partial(function, *arguments), leaves(*arguments), state)
+        from sb3_double_dueling.backends.cuda import CudaGraph, Upload
+
+        with _CAPTURING, _leaving_no_trace(state):
+            if set(_TRAINING) - {threading.get_ident()}:
+                raise Unsupported("another thread is training too (use processes instead)")
             upload = Upload(leaves(*arguments), state[0].device)
             twins = iter(upload.on_gpu)
             call = partial(function, *(for_each(lambda _: next(twins), part) for part in arguments))
             # Acting is one chain of operations, so it has nothing to run side by side.
-            return CudaGraph(call, upload, download=read, branch=is_known and not read)
-        from sb3_double_dueling.backends.cpu import compile_function
+            graph = CudaGraph(call, upload, download=read, branch=not (read or self.snapshot.custom_code()))
+        return lambda inputs: [part.numpy() if read else part for part in graph([*map(as_tensor, inputs)])]
 
-        arguments = [for_each(partial(th.clone, memory_format=th.contiguous_format), x) for x in arguments]
-        function(*arguments)  # it may note what its outputs mean, or set itself up
-        inputs = leaves(*arguments) + state
-        program = _PROGRAMS.get(key) or compile_function(partial(function, *arguments), inputs)
-        return _PROGRAMS.setdefault(key, program) if is_known else program
-
-    def _fall_back(self, reason: str) -> None:
-        self.failure = reason
-        if not self._warned:
-            self._warned = True
+    def _fall_back(self, name: str, error: Exception) -> None:
+        self.failures[name] = reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        if self._warns and not isinstance(error, NoGain):
+            self._warns = False
             message = f"Running eagerly, which is slower: {reason}. Pass compile=False to skip the attempt."
             warnings.warn(message, EagerFallbackWarning, stacklevel=2)
 
 
 @contextmanager
 def _leaving_no_trace(state: list[th.Tensor]) -> Iterator[None]:
-    """A capture runs its function, which must not count."""
+    """Recording runs the function, which must not count."""
     rngs = get_rng_state(state[0].device)
     saved = [tensor.detach().clone() for tensor in state]
     try:

@@ -1,100 +1,68 @@
-"""Compiling a function of tensors, backward pass included, to one native library.
+"""Running a traced function in ONNX Runtime, which needs no compiler and reads torch's memory as it lies."""
 
-``torch.compile`` checks guards and re-enters Python on every call, which costs more than a small net's
-whole update. So the function is traced once and built ahead of time, and the library is kept on disk.
-"""
-
-import hashlib
 import os
-import platform
-import shutil
-import tempfile
-import warnings
-import zipfile
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch as th
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.overrides import TorchFunctionMode
 
-from sb3_double_dueling.backends.lowerings import DECOMPOSITIONS, Respelling, compute_scalars_once
-from sb3_double_dueling.common.files import atomic_write
+from sb3_double_dueling.backends.graph import TYPES
+from sb3_double_dueling.backends.tracing import Trace
 
-_OPTIONS = {
-    "fallback_random": True,  # dropout and noise draw what they would draw eagerly
-    "cpp.min_chunk_size": 32768,  # smaller loops lose more to waking threads than they gain
-}
+# Its builds report their use to their maker unless told not to, and the first report is made on loading.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime as ort
 
+ort.disable_telemetry_events()
 
-def cache_folder() -> Path:
-    """Where compiled libraries are kept. It is safe to delete."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sb3_double_dueling"
+#: With fewer multiplications than this in a call, handing work to other threads costs more than it saves.
+THREADED_WORK = 5_000_000
 
 
-class _TensorsOnly(TorchFunctionMode):
-    """A trace would keep, for ever, whatever values left torch while it was taken."""
+class Session:
+    """Does what ``function`` does, to the same tensors. Each call overwrites the last one's outputs.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (th.Tensor.numpy, th.Tensor.tolist, th.Tensor.__array__):
-            raise RuntimeError(f"the network calls {func.__name__}() on a tensor")
-        return func(*args, **(kwargs or {}))
+    :param arguments: The tensors that each call fills.
+    :param state: All the others that ``function`` uses and that may change. Their memory must not move.
+    """
 
-
-def trace(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> th.fx.GraphModule:
-    """Run ``function``, which uses no changing tensor outside ``tensors``, and record its operations."""
-
-    def traced(_: list[th.Tensor]) -> list[th.Tensor]:
-        with _TensorsOnly(), Respelling():
-            return function()
-
-    graph = make_fx(traced, decomposition_table=DECOMPOSITIONS)(tensors)
-    if any(map(_has_data_dependent_shape, graph.graph.nodes)):
-        raise RuntimeError("the network makes a tensor whose size depends on the data")
-    return compute_scalars_once(graph)
-
-
-def _has_data_dependent_shape(node: th.fx.Node) -> bool:
-    if node.target is th.ops.aten.index.Tensor:  # only a mask selects a varying number of elements
-        return any(index.meta["val"].dtype == th.bool for index in node.all_input_nodes[1:])
-    return th.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
-
-
-def compile_function(function: Callable[[], list[th.Tensor]], tensors: list[th.Tensor]) -> Callable:
-    """The computation that :func:`trace` records, for any tensors of the same shapes, strides and types."""
-    graph = trace(function, tensors)
-    path = cache_folder() / f"{_digest(graph, tensors)}.pt2"
-    if not _is_whole(path):
-        _build(graph, [tensor.detach() for tensor in tensors], path)
-    return th._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).run
-
-
-def _is_whole(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as package:
-            return package.testzip() is None
-    except Exception:  # it is missing, or damaged in one of the many ways that a zip can be
-        return False
-
-
-def _digest(graph: th.fx.GraphModule, tensors: list[th.Tensor]) -> str:
-    constants = [getattr(graph, str(node.target)).tolist() for node in graph.graph.find_nodes(op="get_attr")]
-    layouts = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
-    # The library is built for this processor, and a home folder may be shared between machines.
-    machine = (platform.node(), th.backends.cpu.get_cpu_capability(), th.get_num_threads(), th.__version__)
-    return hashlib.sha256(repr((graph.code, constants, layouts, machine, _OPTIONS)).encode()).hexdigest()[:32]
-
-
-def _build(graph: th.fx.GraphModule, tensors: list[th.Tensor], path: Path) -> None:
-    from torch._inductor import aoti_compile_and_package  # slow to import, and not needed on a cache hit
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder, th.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's own deprecations, which no caller can act on
-        program = th.export.export(graph, (tensors,))
-        package = aoti_compile_and_package(
-            program, package_path=f"{folder}/program.pt2", inductor_configs=dict(_OPTIONS)
+    def __init__(
+        self, function: Callable[[], list[th.Tensor]], arguments: list[th.Tensor], state: list[th.Tensor]
+    ) -> None:
+        trace = Trace(function, arguments + state)
+        changes = trace.memory.changed_inputs()
+        model, inputs, results = trace.graph.serialize(
+            [*map(trace.memory.read, trace.outputs), *(value for _, value in changes)]
         )
-        with open(package, "rb") as built, atomic_write(path) as kept:
-            shutil.copyfileobj(built, kept)
+        self._arguments, self._draws = [tensor.numpy() for tensor in arguments], trace.draws
+        self._inputs = [trace.graph.inputs[value] for value in inputs]
+        outputs = [th.empty(output.shape, dtype=output.dtype) for output in trace.outputs]
+        self._outputs = [output.numpy() for output in outputs]
+        self._copies: list[tuple[np.ndarray, np.ndarray]] = []
+        for storage, _ in changes:
+            is_read = any(storage.data_ptr() == tensor.data_ptr() for tensor in self._inputs)
+            outputs.append(th.empty_like(storage) if is_read else storage)
+            self._copies += [(storage.numpy(), outputs[-1].numpy())] if is_read else []
+
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = th.get_num_threads() if trace.graph.work() > THREADED_WORK else 1
+        options.log_severity_level = 4  # errors are raised
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # torch has threads of its own
+        session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self._run, self._binding, self._written = session.run_with_iobinding, session.io_binding(), outputs
+        for bind, values, tensors in [
+            (self._binding.bind_input, inputs, self._inputs),
+            (self._binding.bind_output, results, outputs),
+        ]:
+            for value, tensor in zip(values, tensors, strict=True):
+                bind(value.name, "cpu", 0, TYPES[value.dtype], value.shape, tensor.data_ptr())
+
+    def __call__(self, arguments: Sequence[np.ndarray | th.Tensor]) -> list[np.ndarray]:
+        for staged, argument in zip(self._arguments, arguments, strict=True):
+            staged[...] = argument
+        for draw in self._draws:
+            draw()
+        self._run(self._binding)
+        for old, new in self._copies:
+            old[...] = new
+        return self._outputs

@@ -1,7 +1,7 @@
 """What a learner and its captures take for granted about some modules and their optimizer."""
 
 import inspect
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -106,9 +106,3 @@ class Snapshot:
         """Whether a layer might act otherwise in training mode. Of the known packages, only torch's do."""
         kinds = [type(module) for module in self._modules if type(module).__module__.startswith("torch")]
         return self._has_hooks() or self.custom_code() is not None or not set(kinds) <= _MODELESS
-
-    def description(self) -> Hashable:
-        """Equal for modules of known code that compute the same function of their tensors."""
-        layers = [(type(module), repr(_settings(module)), *module._modules) for module in self._modules]
-        layouts = [(part.shape, part.stride(), part.dtype, part.requires_grad) for part in self.tensors]
-        return *layers, *layouts

@@ -18,6 +18,13 @@ def for_each(function: Callable[[Any], Any], value: Any) -> Any:
     return None if value is None else function(value)
 
 
+def as_tensor(part: np.ndarray | th.Tensor) -> th.Tensor:
+    """A tensor on the array's memory, or on a copy where torch cannot take that."""
+    if isinstance(part, th.Tensor):
+        return part
+    return th.from_numpy(part if part.flags.carray else np.array(part, order="C"))
+
+
 def leaves(*parts: T | dict[str, T] | None) -> list[T]:
     """The arrays or tensors in ``parts``, in order."""
     found: list[T] = []

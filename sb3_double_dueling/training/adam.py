@@ -1,11 +1,13 @@
-"""Adam as a pure function, so that it can be part of a compiled update, on a torch optimizer's own state."""
+"""Adam as a pure function, which can be recorded or mapped, on a torch optimizer's own state."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 from torch.optim.adam import adam as torch_adam
 
 from sb3_double_dueling.backends.snapshot import hooks
+
+_KERNEL = getattr(th, "_fused_adamw_", None)
 
 
 class Moments(NamedTuple):
@@ -73,12 +75,20 @@ class HeldAdam:
         """Whether other code has reset some weights' counts of steps, which :class:`Adam` takes as equal."""
         return len(set(self.moments.steps.tolist())) > 1
 
-    def step_eagerly(self, gradients: list[th.Tensor]) -> None:
-        """``optimizer.step()`` by torch's fused kernel, which a flag would tie to a device in saved files."""
+    def step_eagerly(self, gradients: list[th.Tensor], directly: bool = False) -> None:
+        """``optimizer.step()`` by torch's fused kernel, which a flag would tie to a device in saved files.
+
+        :param directly: Whether to call that private kernel, on a CPU. Its wrapper takes five times as long.
+        """
         (means, squares, steps), (betas, eps, decay) = self._views, self.adam
         options = dict(beta1=betas[0], beta2=betas[1], eps=eps, lr=self._group["lr"], weight_decay=decay)
-        options.update(fused=True, decoupled_weight_decay=True, amsgrad=False, maximize=False)
-        torch_adam(self._weights, gradients, means, squares, [], steps, **options)
+        options.update(amsgrad=False, maximize=False)
+        tensors: Any = self._weights, gradients, means, squares, [], steps
+        if directly and _KERNEL:
+            self.moments.steps.numpy()[:] += 1
+            _KERNEL(*tensors, **options)
+        else:
+            torch_adam(*tensors, fused=True, decoupled_weight_decay=True, **options)
 
 
 def is_plain_adam(optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> bool:

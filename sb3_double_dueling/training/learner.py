@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,18 +14,16 @@ from torch import nn
 from sb3_double_dueling import td
 from sb3_double_dueling.backends import Accelerator, Backend
 from sb3_double_dueling.backends.snapshot import Snapshot
-from sb3_double_dueling.common.trees import Arrays, Tensors, for_each
+from sb3_double_dueling.common.trees import Arrays, Tensors, as_tensor, for_each
 from sb3_double_dueling.heads import noise
 from sb3_double_dueling.training.adam import HeldAdam, is_plain_adam, pieces
 from sb3_double_dueling.training.settings import Settings
 from sb3_double_dueling.training.update import Inputs, Scalars, Structure, Weights, gradients, update
 
-# In units of the time that capturing saves on one update. Compiling takes about 30 s and saves a small
-# net about 1.1 ms an update and a sixth of that a step. Recording a CUDA graph takes up to half a
-# second, and saves about 3 ms an update.
-BREAK_EVEN = {"cpu": 24_000, "cuda": 200}
+# In units of the time that capturing saves on one update: 1 to 3 ms, and a sixth of that on a step.
+# Capturing takes up to half a second.
+BREAK_EVEN = 200
 STEPS_PER_UPDATE_SAVED = 6
-_DTYPE = attrgetter("dtype")
 
 
 class Learner:
@@ -43,7 +40,7 @@ class Learner:
         self._source: tuple[Any, ...] = ()
         self._filled: tuple[Any, ...] = ()
         self._work_done = 0.0
-        self._unread: list[th.Tensor] = []
+        self._unread: list[Any] = []
         self._unused: list[str] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,13 +48,13 @@ class Learner:
 
     @property
     def backend(self) -> Backend:
-        failure = self._captures and self._accelerator.failure
+        failure = self._captures and self._accelerator.failures.get("update")
         return Backend("eager", failure) if failure else self._backend
 
     def plan(self, device: th.device, n_updates: float, n_steps: float = 0) -> None:
         """Decide whether capturing pays. Earlier work counts too, so a loop of short runs does at last."""
         work = self._work_done + n_updates + n_steps / STEPS_PER_UPDATE_SAVED
-        self.pays = work >= BREAK_EVEN.get(device.type, math.inf)
+        self.pays = work >= BREAK_EVEN and device.type in ("cpu", "cuda")
 
     def use(self, structure: Structure, optimizer: th.optim.Optimizer, settings: Settings) -> None:
         """Work with these as they are now. The weights are the networks' own."""
@@ -82,6 +79,7 @@ class Learner:
         online, self._optimizer = structure.online.eval(), optimizer
         online.zero_grad()  # or the optimizer would go on applying a frozen weight's last gradient
         self._device = next(online.parameters()).device
+        self._on_cpu = self._device.type == "cpu"
         self._weights: Weights = {name: w for name, w in online.named_parameters() if w.requires_grad}
         weights = list(self._weights.values())
         self._adam = adam = HeldAdam(optimizer, weights) if is_plain_adam(optimizer, weights) else None
@@ -95,7 +93,6 @@ class Learner:
         scale = online.get_buffer("scaler.returns.scale") if settings.normalize_rewards else None
         self._scalars, self._filled = Scalars(rate, clip, settings.double, scale), ()
         self._state = [*snapshot.tensors, rate, clip, self._gradient, *(adam.moments if adam else ())]
-        self._actors: dict[tuple[Any, ...], Callable[..., np.ndarray]] = {}
         self._backend = self._choose(settings.compile)
         self._captures = self._backend.name != "eager"
         if self._captures:
@@ -104,23 +101,28 @@ class Learner:
     def _choose(self, compile: bool | str) -> Backend:
         if compile is False:
             return Backend("eager", "compile=False")
+        if self._structure.mixed_precision and self._device.type == "cpu":
+            return Backend("eager", "only torch has bfloat16 arithmetic on a CPU")
         if compile == "auto" and not self.pays:
-            return Backend("eager", "the run is too short to repay compiling")
+            return Backend("eager", "the run is too short to repay capturing")
         if compile == "auto" and (name := self._snapshot.custom_code()):
             return Backend("eager", f"{name} is custom code, which only compile=True captures")
         reason = "the run is long enough to repay it" if compile == "auto" else "compile=True"
-        return Backend("compiled" if self._device.type == "cpu" else "cuda graph", reason)
+        return Backend("onnxruntime" if self._device.type == "cpu" else "cuda graph", reason)
 
-    def update(self, batch: td.Batch) -> th.Tensor:
-        """Take one gradient step, unless the gradient is not finite. Return each sample's TD error."""
-        adam, call = self._adam, None
+    def update(self, batch: Sequence[Any]) -> np.ndarray | th.Tensor:
+        """Take one gradient step, unless the gradient is not finite. Return each sample's TD error.
+
+        :param batch: The fields of a ``td.Batch``, as arrays or tensors.
+        """
+        adam, outputs, on_cpu = self._adam, None, self._on_cpu
         if adam is None:
             self._optimizer.zero_grad()  # it may hold another network's weights too
         if self._captures:
-            kind = (*self._structure[3:], self._scalars.double, adam and adam.adam)
-            call = self._accelerator.bind(kind, partial(self._step, adam), batch, self._state)
-        metrics, errors = call() if call else self._step(None, *self._on_device(batch))
-        self._unread.append(metrics if metrics.is_cpu else metrics.clone())
+            inside = None if on_cpu else adam  # on a CPU no graph of Adam is as fast as torch's kernel
+            outputs = self._accelerator.run("update", None, partial(self._step, inside), batch, self._state)
+        metrics, errors = outputs or self._step(None, *self._on_device(batch))
+        self._unread.append(metrics.tolist() if on_cpu else metrics.clone())
         self._work_done += 1
         is_plain = adam is not None and not self._unused  # torch leaves a weight with no gradient alone
         if not is_plain or next(iter(self._weights.values())).grad is not self._gradients[0]:
@@ -128,9 +130,10 @@ class Learner:
             self._spent = [weight.grad for weight in self._weights.values()]
             for (name, weight), gradient in zip(self._weights.items(), self._gradients, strict=True):
                 weight.grad = None if name in self._unused else gradient
-        if not (call and is_plain) and math.isfinite(metrics.tolist()[self._metric_names.index("grad_norm")]):
+        has_stepped = outputs and is_plain and not on_cpu
+        if not has_stepped and math.isfinite(self._unread[-1][self._metric_names.index("grad_norm")]):
             if adam and is_plain:
-                adam.step_eagerly(self._gradients)
+                adam.step_eagerly(self._gradients, directly=on_cpu and self._captures)
             else:
                 self._optimizer.step()
         return errors
@@ -156,18 +159,19 @@ class Learner:
         self._metric_names = list(report.metrics)
         return [th.stack(list(report.metrics.values())), report.errors]
 
-    def _on_device(self, parts: Sequence[Any]) -> Sequence[Any]:
-        if self._device.type == "cpu":
-            return parts
-        return [for_each(lambda tensor: tensor.to(self._device), part) for part in parts]
+    def _on_device(self, parts: Sequence[Any]) -> list[Any]:
+        move = as_tensor if self._on_cpu else lambda part: as_tensor(part).to(self._device)
+        return [for_each(move, part) for part in parts]
 
     def read_metrics(self) -> dict[str, float]:
         """The mean of each metric over the updates since the last call. It waits for the device."""
         if not self._unread:
             return {}
         rows, self._unread = self._unread, []
-        means = rows[0] if len(rows) == 1 else th.stack(rows).mean(dim=0)
-        return dict(zip(self._metric_names, means.tolist(), strict=True))
+        if th.is_tensor(rows[0]):
+            rows = th.stack(rows).tolist()
+        means = rows[0] if len(rows) == 1 else np.mean(rows, axis=0).tolist()
+        return dict(zip(self._metric_names, means, strict=True))
 
     def update_target(self, tau: float) -> None:
         """Move the target network this share of the way to the online one."""
@@ -179,40 +183,19 @@ class Learner:
         self, observations: Arrays, masks: np.ndarray | None, first_action: int | np.integer = 0
     ) -> np.ndarray:
         """The best legal action for each of a training env's observations, with any noise."""
-        parts = observations.values() if isinstance(observations, dict) else (observations,)
-        key = (masks is None, *map(_DTYPE, parts))
-        is_stale = self._structure.online.training or (self._captures and self._snapshot.moved())
-        if is_stale or key not in self._actors:  # a capture is filed under the snapshot, which must be true
+        if self._structure.online.training or (self._captures and self._snapshot.moved()):
             self.use(self._source[0], self._optimizer, self._settings)
-        if key not in self._actors:
-            self._actors[key] = self._actor(observations, masks)
         self._work_done += 1 / STEPS_PER_UPDATE_SAVED
-        columns = self._actors[key](observations, masks)
-        return columns + first_action if first_action else columns
+        arguments, outputs = (observations, masks), None
+        if self._captures:
+            outputs = self._accelerator.run("act", None, self._act, arguments, self._snapshot.tensors, True)
+        columns = outputs[0] if outputs else self._act(*self._on_device(arguments))[0].numpy(force=True)
+        return columns + first_action
 
-    def _actor(self, observations: Arrays, masks: np.ndarray | None) -> Callable[..., np.ndarray]:
-        """Act through arrays that are refilled, which is quicker than making tensors at each step."""
-        staged, staged_masks = arrays = [for_each(np.ndarray.copy, part) for part in (observations, masks)]
-        tensors = [for_each(th.from_numpy, part) for part in arrays]
+    def _act(self, observations: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
         # Inference mode is quicker, but a custom layer might keep a tensor, which could not be trained with.
         mode = th.no_grad if self._captures or self._structure.has_modes else th.inference_mode
-        choose, call = partial(greedy, mode, self._structure.online, self._settings.noisy), None
-        if self._captures:
-            state = Snapshot([self._structure.online]).tensors
-            call = self._accelerator.bind("act", lambda *parts: [choose(*parts)], tensors, state, True)
-        run = call or (lambda: [choose(*self._on_device(tensors))])
-
-        def act(observations: Any, masks: np.ndarray | None) -> np.ndarray:
-            if isinstance(staged, dict):
-                for key, array in staged.items():
-                    array[...] = observations[key]
-            else:
-                staged[...] = observations
-            if masks is not None:
-                staged_masks[...] = masks
-            return np.array(run()[0].tolist())
-
-        return act
+        return [greedy(mode, self._structure.online, self._settings.noisy, observations, masks)]
 
 
 def greedy(mode: Callable, net: nn.Module, noisy: bool, obs: Tensors, masks: th.Tensor | None) -> th.Tensor:

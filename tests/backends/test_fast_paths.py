@@ -1,4 +1,4 @@
-"""Compiled code and CUDA graphs against the eager path. Each new architecture takes seconds to compile."""
+"""ONNX Runtime and CUDA graphs against the eager path."""
 
 import gc
 import io
@@ -25,14 +25,14 @@ from tests.test_checkpoints import Checkpoints
 needs_cuda = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a CUDA GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 pytestmark = pytest.mark.filterwarnings("error::sb3_double_dueling.backends.EagerFallbackWarning")
-RANDOM_PLAY = {"exploration_schedule": lambda _: 1.0}  # which spares compiling the actor
+RANDOM_PLAY = {"exploration_schedule": lambda _: 1.0}  # which spares capturing the actor
 
 
 def assert_paths_agree(run, atol=1e-5, compile=True):
     eager = run(False)
     eager_rng = th.get_rng_state()
     captured = run(compile)
-    assert captured.backend.name == ("cuda graph" if captured.device.type == "cuda" else "compiled")
+    assert captured.backend.name == ("cuda graph" if captured.device.type == "cuda" else "onnxruntime")
     assert th.equal(th.get_rng_state(), eager_rng)
     assert_same_weights(captured, eager, atol)
     for ours, theirs in zip(captured.policy.parameters(), eager.policy.parameters(), strict=True):
@@ -88,16 +88,6 @@ def test_captured_equals_eager_through_changes(device):
     assert_same_weights(resumed, unbroken, atol=0 if device == "cpu" else 1e-6)
 
 
-def test_later_runs_and_processes_reuse_the_compiled_code(monkeypatch):
-    make(compile=True).learn(80)
-    monkeypatch.setattr(cpu, "compile_function", None)
-    make(compile=True, seed=1).learn(80)
-    script = "import tests.helpers as h; from sb3_double_dueling.backends import cpu"
-    script += "; h.th.set_num_threads(1); cpu._build = None; h.make(compile=True).learn(80)"
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "eagerly" not in result.stderr
-
-
 class Regularized(BaseFeaturesExtractor):
     def __init__(self, space):
         super().__init__(space, 8)
@@ -126,9 +116,8 @@ def test_batch_norm_dropout_priorities_and_frozen_parameters(device):
 
 @on_each_device
 def test_quantiles_noise_and_masks(device):
-    noisy = device == "cuda" or th.__version__ >= "2.13"  # older compilers reorder the draws
     settings = dict(
-        noisy=noisy, action_masking=True, n_steps=3, policy_kwargs={"n_quantiles": 5, "net_arch": [8]}
+        noisy=True, action_masking=True, n_steps=3, policy_kwargs={"n_quantiles": 5, "net_arch": [8]}
     )
     assert_paths_agree(
         lambda compile: make(
@@ -148,16 +137,9 @@ def test_convolutions(device):
 
 @pytest.fixture
 def traces(monkeypatch):
-    """Runs the trace in place of its compiled form, which keeps all that a capture would bake in."""
-    made = []
-
-    def compile_function(function, tensors):
-        graph = cpu.trace(function, tensors)
-        made.append(graph)
-        return lambda inputs: graph([tensor.detach() for tensor in inputs])
-
-    monkeypatch.setattr(cpu, "compile_function", compile_function)
-    monkeypatch.setattr(accelerator, "_PROGRAMS", {})
+    """The captures that are made on a CPU."""
+    made, build = [], cpu.Session
+    monkeypatch.setattr(cpu, "Session", lambda *arguments: made.append(arguments) or build(*arguments))
     return made
 
 
@@ -180,7 +162,7 @@ def extractor(forward):
 
 @pytest.fixture
 def auto_pays(monkeypatch):
-    monkeypatch.setattr(learner, "BREAK_EVEN", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr(learner, "BREAK_EVEN", 0)
 
 
 def at_step_40(edit):
@@ -360,35 +342,11 @@ def test_a_skipped_update_changes_nothing_in_compiled_code():
 
 def test_load_obeys_compile_without_learn(traces):
     make(compile=True, **RANDOM_PLAY).learn(40).save(file := io.BytesIO())
-    for compile, name in [(False, "eager"), (True, "compiled")]:
+    for compile, name in [(False, "eager"), (True, "onnxruntime")]:
         model = DoubleDuelingDQN.load(file, compile=compile, device="cpu")
         model.replay_buffer = make().learn(40).replay_buffer
         model.train(1, 5)
         assert (model.backend.name, len(traces)) == (name, 1 + compile)
-
-
-@pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-50], lambda data: data[:999] + b"!" + data[1000:]]
-)
-def test_a_damaged_cache_entry_is_rebuilt(damage, tmp_path, monkeypatch):
-    def double():
-        return [2 * value]
-
-    def build(graph, tensors, path):
-        built.append(path)
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(package)
-
-    value, built = th.ones(3), []
-    cpu.compile_function(double, [value])
-    package = (cpu.cache_folder() / f"{cpu._digest(cpu.trace(double, [value]), [value])}.pt2").read_bytes()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cpu, "_build", build)
-    cpu.compile_function(double, [value])
-    built[0].write_bytes(damage(package))
-    for _ in range(2):
-        assert cpu.compile_function(double, [value])([value])[0].tolist() == [2, 2, 2]
-    assert len(built) == 2
 
 
 def test_eager_training_needs_no_private_part_of_torch():
@@ -454,12 +412,18 @@ def test_a_net_that_keeps_changing_stops_being_compiled(traces):
         return True
 
     with pytest.warns(EagerFallbackWarning, match="keeps changing"):
-        make(compile=True, policy_kwargs=extractor(lambda self, obs: obs * self.scale)).learn(80, anneal)
+        make(compile=True, policy_kwargs=extractor(lambda self, obs: obs * self.scale)).learn(240, anneal)
     assert len(traces) == accelerator.FREE_CAPTURES
 
 
-@on_each_device
-def test_a_run_beside_another_threads_is_eager(device, traces):
+def test_runs_in_several_threads_are_captured():
+    with ThreadPoolExecutor() as pool:
+        models = list(pool.map(lambda _: make(compile=True).learn(200), range(3)))
+    assert [model.backend.name for model in models] == ["onnxruntime"] * 3
+
+
+@needs_cuda
+def test_a_run_beside_another_threads_is_eager_on_a_gpu(device="cuda"):
     def train_in_a_thread(*_):
         with ThreadPoolExecutor() as pool:
             pool.submit(make(compile=True, device=device).learn, 40).result()
@@ -467,26 +431,26 @@ def test_a_run_beside_another_threads_is_eager(device, traces):
 
     with pytest.warns(EagerFallbackWarning, match="another thread"):
         make().learn(1, train_in_a_thread)
-    assert not traces
     assert_paths_agree(lambda compile: make(compile=compile, device=device).learn(40))
 
 
-def test_without_a_compiler_it_trains_eagerly(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    script = "import tests.helpers as h"
-    script += "; h.assert_same_weights(*(h.make(compile=on).learn(60) for on in (True, False)))"
+def test_it_needs_no_compiler_keeps_no_file_and_reports_to_nobody(tmp_path, monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "PATH", "CXX"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    script = "import os, tests.helpers as h; print(h.make().learn(900).backend.name)"
+    script += "; print(os.environ['ORT_DISABLE_TELEMETRY'])"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert result.stderr.count("Running eagerly") == 1
-    assert "C++ compiler" in result.stderr
+    assert result.stdout.split() == ["onnxruntime", "1"]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and "matplotlib" not in path.parts]
 
 
 @pytest.mark.parametrize(
     ("steps", "settings", "expected"),
     [
-        (5_000, {}, "eager"),
-        (100_000, {}, "compiled"),
-        (25_000, {"train_freq": 1}, "compiled"),
+        (400, {}, "eager"),
+        (600, {}, "onnxruntime"),
+        (250, {"train_freq": 1}, "onnxruntime"),
         (100_000, {"compile": False}, "eager"),
     ],
 )
@@ -495,9 +459,9 @@ def test_auto_decides_by_the_planned_counts(steps, settings, expected):
 
 
 def test_auto_counts_earlier_runs_but_not_those_before_loading(traces, monkeypatch):
-    monkeypatch.setattr(learner, "BREAK_EVEN", {"cpu": 20})
+    monkeypatch.setattr(learner, "BREAK_EVEN", 20)
     model = make(train_freq=1)
-    assert [model.learn(32).backend.name for _ in range(2)] == ["eager", "compiled"]
+    assert [model.learn(32).backend.name for _ in range(2)] == ["eager", "onnxruntime"]
     assert reload(model).learn(32).backend.name == "eager"
 
 

@@ -1,0 +1,268 @@
+"""torch's operators as ONNX nodes. Autograd has derived the backward pass by the time that they are called.
+
+``NODES`` has those that become a node, and ``REWRITES`` those that are spelt with others. For any other,
+torch's own decompositions are tried.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_double_dueling.backends.accelerator import Unsupported
+from sb3_double_dueling.backends.graph import Value
+from sb3_double_dueling.backends.memory import Memory
+
+Operand = th.Tensor | float
+#: ONNX Runtime loops over the last axis alone. With more elements than this, it pays to drop one of length 1.
+FEW_ELEMENTS = 128
+
+
+class Call:
+    """One call of an operator, whose result is shaped like ``out``."""
+
+    def __init__(self, memory: Memory, out: th.Tensor) -> None:
+        self.graph, self.read, self.shape, self.dtype = memory.graph, memory.read, tuple(out.shape), out.dtype
+
+    def node(self, kind: str, *inputs: Value, **attributes: Any) -> Value:
+        return self.graph.add(kind, inputs, self.shape, self.dtype, **attributes)
+
+    def operand(self, operand: Operand, dtype: th.dtype | None = None) -> Value:
+        if isinstance(operand, th.Tensor):
+            return self.read(operand, dtype or self.dtype, expand=False)
+        return self.graph.constant(operand, dtype or self.dtype)
+
+    def broadcasting(self, kind: str, *inputs: Value) -> Value:
+        graph, shape = self.graph, np.broadcast_shapes(*(value.shape for value in inputs))
+        if shape[-1:] == (1,) and math.prod(shape) > FEW_ELEMENTS:
+            inputs = tuple(graph.reshape(value, value.shape[:-1]) for value in inputs)
+            result = graph.reshape(graph.add(kind, inputs, shape[:-1], self.dtype), shape)
+        else:
+            result = graph.add(kind, inputs, shape, self.dtype)
+        return graph.expand(result, self.shape)
+
+
+def _elementwise(kind: str, call: Call, *operands: Operand) -> Value:
+    kind = {"Mul": "And", "Add": "Or"}.get(kind, kind) if call.dtype == th.bool else kind
+    return call.broadcasting(kind, *map(call.operand, operands))
+
+
+def _comparison(kind: str, call: Call, left: th.Tensor, right: Operand) -> Value:
+    dtype = th.result_type(left, right)
+    return call.broadcasting(kind, call.operand(left, dtype), call.operand(right, dtype))
+
+
+def _copy(call: Call, source: Operand, *_: Any, **__: Any) -> Value:
+    return call.graph.expand(call.operand(source), call.shape)
+
+
+def _reduction(
+    kind: str, call: Call, tensor: th.Tensor, axes: Any = None, keepdim: bool = False, **_: Any
+) -> Value:
+    if tensor.numel() == math.prod(call.shape):
+        return call.read(tensor, call.dtype)
+    axes = call.graph.constant([axes] if isinstance(axes, int) else axes or range(tensor.dim()))
+    return call.node(kind, call.read(tensor, call.dtype), axes, keepdims=int(keepdim))
+
+
+def _best(kind: str, call: Call, tensor: th.Tensor, axis: int | None = None, keepdim: bool = False) -> Value:
+    value = call.graph.reshape(call.read(tensor), [tensor.numel()] if axis is None else tensor.shape)
+    return call.node(kind, value, axis=axis or 0, keepdims=int(keepdim and axis is not None))
+
+
+def _product(call: Call, left: th.Tensor, right: th.Tensor, *bias: th.Tensor) -> Value:
+    if left.shape[1] == 1 and not bias:
+        return _elementwise("Mul", call, left, right)
+    turned = [not part.is_contiguous() and part.T.is_contiguous() for part in (left, right)]
+    parts = [call.read(part.T if turn else part) for part, turn in zip((left, right), turned, strict=True)]
+    return call.node("Gemm", *parts, *map(call.operand, bias), transA=int(turned[0]), transB=int(turned[1]))
+
+
+def _scatter(
+    call: Call, base: th.Tensor, axis: int, index: th.Tensor, source: Operand, **options: Any
+) -> Value:
+    if isinstance(source, th.Tensor):
+        source = source[tuple(map(slice, index.shape))]
+    updates = call.graph.expand(call.operand(source), index.shape)
+    return call.node("ScatterElements", call.read(base), call.read(index), updates, axis=axis, **options)
+
+
+def _places(call: Call, indices: Sequence[th.Tensor | None]) -> Value:
+    """Indices of the leading axes, stacked on a last axis."""
+    if any(index is None or index.dtype != th.int64 for index in indices):
+        raise Unsupported(
+            "the network makes a tensor whose size depends on the data, or indexes a later axis"
+        )
+    parts = [call.read(index.unsqueeze(-1)) for index in th.broadcast_tensors(*indices)]
+    return call.graph.add("Concat", parts, (*parts[0].shape[:-1], len(parts)), th.int64, axis=-1)
+
+
+def _index_put(
+    call: Call, base: th.Tensor, indices: list, source: th.Tensor, accumulate: bool = False
+) -> Value:
+    places = _places(call, indices)
+    updates = call.read(source.expand(*places.shape[:-1], *base.shape[len(indices) :]), call.dtype)
+    return call.node(
+        "ScatterND", call.read(base), places, updates, reduction=b"add" if accumulate else b"none"
+    )
+
+
+def _convolution(
+    call: Call,
+    images: th.Tensor,
+    weight: th.Tensor,
+    bias: th.Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    extra: list[int],
+    groups: int,
+) -> Value:
+    parts = [call.read(part) for part in (images, weight, bias) if part is not None]
+    options = dict(
+        strides=stride, pads=padding, dilations=dilation, **{"output_padding": extra} if transposed else {}
+    )
+    sizes = {name: tuple(size * ((images.dim() - 2) // len(size))) for name, size in options.items()}
+    sizes["pads"] *= 2
+    return call.node("ConvTranspose" if transposed else "Conv", *parts, group=groups, **sizes)
+
+
+def _pad(call: Call, tensor: th.Tensor, widths: list[int], value: float = 0) -> Value:
+    pairs = np.reshape(widths + [0] * (2 * tensor.dim() - len(widths)), (-1, 2))[::-1]
+    return call.node("Pad", call.read(tensor), call.graph.constant(pairs.T.flatten()), call.operand(value))
+
+
+def _layer_norm(
+    call: Call, tensor: th.Tensor, shape: list[int], gain: Any, bias: Any, eps: float
+) -> list[Value]:
+    """The result, and the mean and the inverse spread that the backward pass reads."""
+    parts = [
+        call.read(x)
+        for x in (tensor, tensor.new_ones(shape) if gain is None else gain, bias)
+        if x is not None
+    ]
+    result = call.node("LayerNormalization", *parts, axis=-len(shape), epsilon=eps)
+    row = (*call.shape[: -len(shape)], *[1] * len(shape))
+    return [result, *(call.graph.further_output(result, index, row) for index in (1, 2))]
+
+
+_SAME_NAME = "Abs Add Cos Div Erf Exp Floor Log Mul Neg Pow Reciprocal Relu Sigmoid Sign Sin Sqrt Sub Tanh"
+_ELEMENTWISE = {kind.lower(): kind for kind in _SAME_NAME.split()}
+_ELEMENTWISE |= dict(maximum="Max", minimum="Min", logical_not="Not", logical_and="And", logical_or="Or")
+_COMPARISONS = dict(eq="Equal", lt="Less", le="LessOrEqual", gt="Greater", ge="GreaterOrEqual")
+_REDUCTIONS = dict(sum="ReduceSum", mean="ReduceMean", amax="ReduceMax", amin="ReduceMin")
+
+NODES: dict[str, Callable[..., Any]] = {
+    **{name: partial(_elementwise, kind) for name, kind in _ELEMENTWISE.items()},
+    **{name: partial(_comparison, kind) for name, kind in _COMPARISONS.items()},
+    **{name: partial(_reduction, kind) for name, kind in _REDUCTIONS.items()},
+    "clone": _copy,
+    "_to_copy": _copy,
+    "copy": lambda call, _, source, *options: _copy(call, source),
+    "where": lambda call, test, *sides: call.broadcasting(
+        "Where", call.operand(test, th.bool), *map(call.operand, sides)
+    ),
+    "clamp": lambda call, *operands: call.node("Clip", *map(call.operand, operands)),
+    "gelu": lambda call, x, approximate="none": call.node(
+        "Gelu", call.read(x), approximate=approximate.encode()
+    ),
+    "leaky_relu": lambda call, x, slope=0.01: call.node("LeakyRelu", call.read(x), alpha=float(slope)),
+    "_softmax": lambda call, x, axis, _: call.node("Softmax", call.read(x), axis=axis),
+    "_log_softmax": lambda call, x, axis, _: call.node("LogSoftmax", call.read(x), axis=axis),
+    "linalg_vector_norm": lambda call, x, *_: call.node("ReduceL2", call.read(x), keepdims=0),
+    "argmax": partial(_best, "ArgMax"),
+    "argmin": partial(_best, "ArgMin"),
+    "mm": _product,
+    "addmm": lambda call, bias, left, right: _product(call, left, right, bias),
+    "bmm": lambda call, *sides: call.node("MatMul", *map(call.read, sides)),
+    "convolution": _convolution,
+    "native_layer_norm": _layer_norm,
+    "cat": lambda call, parts, axis=0: call.node(
+        "Concat", *[call.read(x, call.dtype) for x in parts if x.numel()], axis=axis
+    ),
+    "gather": lambda call, x, axis, index, **_: call.node(
+        "GatherElements", call.read(x), call.read(index), axis=axis
+    ),
+    "scatter": _scatter,
+    "scatter_add": partial(_scatter, reduction=b"add"),
+    "index_select": lambda call, x, axis, index: call.node(
+        "Gather", call.read(x), call.read(index), axis=axis
+    ),
+    "constant_pad_nd": _pad,
+    "embedding": lambda call, weight, index, *_: call.node("Gather", call.read(weight), call.read(index)),
+    "index": lambda call, x, indices: call.node("GatherND", call.read(x), _places(call, indices)),
+    "index_put": _index_put,
+    "_unsafe_index_put": _index_put,
+}
+
+
+def _scaled(operator: Callable, left: th.Tensor, right: Operand, alpha: float = 1) -> Any:
+    return NotImplemented if alpha == 1 else operator(left, right * alpha)
+
+
+def _power(base: Operand, exponent: Operand) -> Any:
+    quick = {0.5: th.sqrt, 1: th.clone, 2: lambda x: x * x, 3: lambda x: x * x * x}
+    return (
+        NotImplemented if isinstance(exponent, th.Tensor) or exponent not in quick else quick[exponent](base)
+    )
+
+
+def _clamp(tensor: th.Tensor, min: Operand | None = None, max: Operand | None = None) -> Any:
+    if isinstance(min, int | float) and isinstance(max, int | float):
+        return NotImplemented
+    for operator, bound in ((th.maximum, min), (th.minimum, max)):
+        tensor = tensor if bound is None else operator(tensor, th.as_tensor(bound))
+    return tensor
+
+
+def _extreme(values: Callable, places: Callable, tensor: th.Tensor, *args: Any) -> Any:
+    return (values(tensor, *args), places(tensor, *args)) if args else values(tensor)
+
+
+def _logical(operator: Callable, *operands: th.Tensor) -> Any:
+    return operator(*operands) if operands[0].dtype == th.bool else NotImplemented
+
+
+def _variance(
+    tensor: th.Tensor, axes: Any = None, correction: Any = None, keepdim: bool = False
+) -> th.Tensor:
+    squares = (tensor - tensor.mean(axes, True)).square().sum(axes, keepdim)
+    return squares / (tensor.numel() / squares.numel() - (1 if correction is None else correction))
+
+
+def _norm(tensor: th.Tensor, order: float = 2, axes: Any = None, keepdim: bool = False) -> Any:
+    if (order, axes) == (2, None):  # the node is quick only over all axes
+        return NotImplemented
+    return (tensor if order == 2 else tensor.abs()).pow(order).sum(axes, keepdim).pow(1 / order)
+
+
+REWRITES: dict[str, Callable[..., Any]] = {
+    "add": partial(_scaled, th.add),
+    "sub": partial(_scaled, th.sub),
+    "pow": _power,
+    "rsub": lambda left, right, alpha=1: th.sub(th.as_tensor(right), left, alpha=alpha),
+    "rsqrt": lambda x: x.sqrt().reciprocal(),
+    "expm1": lambda x: x.exp() - 1,
+    "log1p": lambda x: (x + 1).log(),
+    "ne": lambda left, right: ~(left == right),
+    "isnan": lambda x: x != x,
+    "copysign": lambda size, sign: size.abs() * (1 - 2 * (sign < 0).to(size.dtype)),
+    "clamp": _clamp,
+    "max": partial(_extreme, th.amax, th.argmax),
+    "min": partial(_extreme, th.amin, th.argmin),
+    "bitwise_not": partial(_logical, th.logical_not),
+    "bitwise_and": partial(_logical, th.logical_and),
+    "bitwise_or": partial(_logical, th.logical_or),
+    "var": _variance,
+    "linalg_vector_norm": _norm,
+    "var_mean": lambda x, axes=None, **options: (
+        _variance(x, axes, **options),
+        x.mean(axes, options.get("keepdim", False)),
+    ),
+    # ONNX Runtime's Where is several times slower than a product.
+    "threshold_backward": lambda gradient, x, threshold: gradient * (x > threshold),
+}

@@ -1,0 +1,141 @@
+"""Running a function once, backward pass included, and writing down its operators as a graph."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch as th
+from torch._decomp import decomposition_table
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sb3_double_dueling.backends.accelerator import NoGain, Unsupported
+from sb3_double_dueling.backends.graph import Graph
+from sb3_double_dueling.backends.memory import Memory
+from sb3_double_dueling.backends.operators import NODES, REWRITES, Call
+
+#: The most elements in the patches of one convolution. Copying more costs more than a graph saves.
+LARGEST_PATCHES = 2_000_000
+#: These read only the shape of their tensor.
+_SHAPE_ONLY = re.compile(r".*_like|new_.*|bernoulli_|normal_|uniform_")
+#: What these write to their first argument. Any other in-place operator has a twin that returns it.
+_SOURCES: dict[str, Callable] = {
+    "copy_": lambda _, source, *options: source,
+    "fill_": lambda _, source: source,
+    "zero_": lambda _: 0,
+}
+
+
+def _tensors(arguments: Sequence[Any]) -> list[th.Tensor]:
+    parts = [item for part in arguments for item in (part if isinstance(part, list | tuple) else [part])]
+    return [part for part in parts if isinstance(part, th.Tensor)]
+
+
+def _as_product(
+    images: th.Tensor, weight: th.Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Any:
+    """A batch's convolution as one matrix product, for which ONNX Runtime also has a gradient's operators."""
+    is_plain = images.dim() == 4 and (dilation, groups) == ((1, 1), 1) and isinstance(padding, tuple)
+    if not is_plain or (len(images) == 1 and not th.is_grad_enabled()):
+        return NotImplemented
+    pixels = images.permute(0, 2, 3, 1)
+    pixels = F.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0])) if any(padding) else pixels
+    (count, height, width, channels), (rows, columns) = pixels.shape, weight.shape[2:]
+    run = math.gcd(width, columns, stride[1])  # neighbouring pixels are copied together
+    places = th.arange(count * height * width // run).view(count, height, -1)
+    places = places.unfold(1, rows, stride[0]).unfold(2, columns // run, stride[1] // run)
+    if places.numel() * run * channels > LARGEST_PATCHES:
+        raise NoGain("torch is as fast on convolutions of this size")
+    patches = pixels.reshape(-1, run * channels).index_select(0, places.flatten())
+    result = F.linear(
+        patches.view(-1, rows * columns * channels), weight.permute(0, 2, 3, 1).flatten(1), bias
+    )
+    return result.view(*places.shape[:3], -1).permute(0, 3, 1, 2)
+
+
+class _AboveAutograd(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (
+            th.Tensor.numpy,
+            th.Tensor.tolist,
+            th.Tensor.__array__,
+        ):  # the graph would keep the values
+            raise Unsupported(f"the network calls {func.__name__}() on a tensor")
+        if func is F.one_hot and kwargs.get("num_classes", -1) > 0:  # torch's reads the values to check them
+            return (args[0].unsqueeze(-1) == th.arange(kwargs["num_classes"])).long()
+        result = _as_product(*args) if func is F.conv2d and len(args) == 7 else NotImplemented
+        return func(*args, **kwargs) if result is NotImplemented else result
+
+
+class Trace(TorchDispatchMode):
+    """Tracing changes no input and draws no random number.
+
+    :param inputs: All the tensors that may differ between calls. Any other is a constant.
+    """
+
+    def __init__(self, function: Callable[[], list[th.Tensor]], inputs: list[th.Tensor]) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.memory = Memory(self.graph)
+        #: Each fills an input with what one of the function's random operators would give.
+        self.draws: list[Callable[[], object]] = []
+        for tensor in inputs:
+            self.memory.add_input(tensor)
+        with self, _AboveAutograd():
+            self.outputs = function()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = dict(kwargs or {}), func.overloadpacket.__name__
+        tensors = _tensors([*args[bool(_SHAPE_ONLY.fullmatch(name)) :], *kwargs.values()])
+        varies = any(map(self.memory.varies, tensors))
+        if th.Tag.nondeterministic_seeded in func.tags and not varies:
+            return self._draw(func, args, kwargs)
+        if not varies:
+            return func(*args, **kwargs)
+        with self:  # some views, such as reshape, may copy: the parts of a composite operator tell
+            result = func.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if func.is_view or name == "_unsafe_view" or th.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        if (out := args[0] if name.endswith("_") else kwargs.pop("out", None)) is None:
+            return self._compute(func, name, args, kwargs)
+        with self:
+            result = _SOURCES.get(name) or getattr(th.ops.aten, name.removesuffix("_"))
+            result = result(*args, **kwargs)
+        self.memory.write(out, NODES["clone"](Call(self.memory, out), result))
+        return out if self.memory.is_input(out) else out.copy_(result)
+
+    def _compute(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self:
+            result = REWRITES[name](*args, **kwargs) if name in REWRITES else NotImplemented
+            if result is NotImplemented and name not in NODES and func in decomposition_table:
+                result = decomposition_table[func](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if name not in NODES:
+            raise Unsupported(f"ONNX Runtime has no counterpart of {func}")
+        result = func(*args, **kwargs)
+        parts = [part.contiguous() for part in _tensors([result])]
+        kwargs.pop("alpha", None)  # it is 1, or the operator would have been rewritten
+        values = NODES[name](Call(self.memory, parts[0]), *args, **kwargs)
+        for part, value in zip(parts, values if parts[1:] else [values], strict=True):
+            self.memory.write(part, value)
+        return tuple(parts) if parts[1:] else parts[0]
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> th.Tensor:
+        """Random numbers come from torch, so that they are those of an eager run."""
+        like = [part.clone() if isinstance(part, th.Tensor) else part for part in args]
+        with th.random.fork_rng([]):
+            drawn = func(
+                *like, **kwargs | ({"generator": None} if "generator" in kwargs else {})
+            ).contiguous()
+        self.draws.append(lambda: drawn.copy_(func(*like, **kwargs)))
+        self.memory.add_input(drawn)
+        if not func.overloadpacket.__name__.endswith("_"):
+            return drawn
+        self.memory.write(args[0], self.memory.read(drawn))
+        return args[0].copy_(drawn)
