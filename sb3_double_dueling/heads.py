@@ -9,8 +9,25 @@ import torch as th
 from torch import nn
 from torch.nn import functional as F
 
-#: Inside :func:`noise`, the arguments that say where ``randn`` draws from.
-_NOISE: ContextVar[dict[str, Any] | None] = ContextVar("noise", default=None)
+
+class _Noise:
+    """Hands out Gaussian numbers under the signed square root. Drawing for many layers at once is quicker."""
+
+    def __init__(self, generator: th.Generator | None = None, at_once: int = 0) -> None:
+        self._source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        self._at_once, self._left = at_once, 0
+
+    def take(self, sizes: tuple[int, int], device: th.device) -> list[th.Tensor]:
+        if self._left < sum(sizes):
+            self._left = max(sum(sizes), self._at_once)
+            drawn = th.randn(self._left, device=device, **self._source)
+            self._drawn = drawn.sign() * drawn.abs().sqrt()
+        self._left -= sum(sizes)
+        *parts, self._drawn = self._drawn.split_with_sizes((*sizes, self._left))
+        return parts
+
+
+_NOISE: ContextVar[_Noise | None] = ContextVar("noise", default=None)
 
 
 class DuelingHead(nn.Module):
@@ -72,16 +89,26 @@ class NoisyLinear(nn.Module):
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         if (source := _NOISE.get()) is None and not self.training:
             return F.linear(inputs, self.weight, self.bias)
-        drawn = th.randn(self.in_features + self.out_features, device=inputs.device, **source or {})
-        noise_in, noise_out = drawn.abs().sqrt().copysign(drawn).split_with_sizes(self.weight.shape[::-1])
+        noise_in, noise_out = (source or _Noise()).take((self.in_features, self.out_features), inputs.device)
+        if inputs.numel() == self.in_features:  # for one row it is quicker not to build the noisy weights
+            scattered = F.linear(inputs * noise_in, self.weight_sigma, self.bias_sigma)
+            return th.addcmul(F.linear(inputs, self.weight, self.bias), scattered, noise_out)
         weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
         return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
 
 
+def noise_size(module: nn.Module) -> int:
+    """How many random numbers a pass through the module takes."""
+    return sum(x.in_features + x.out_features for x in module.modules() if isinstance(x, NoisyLinear))
+
+
 @contextmanager
-def noise(generator: th.Generator | None = None) -> Iterator[None]:
-    """Make noisy layers draw their noise, and leave BatchNorm and Dropout in the mode that they are in."""
-    token = _NOISE.set({} if generator is None else {"generator": generator})
+def noise(generator: th.Generator | None = None, at_once: int = 0) -> Iterator[None]:
+    """Make noisy layers draw their noise, and leave BatchNorm and Dropout in the mode that they are in.
+
+    :param at_once: How many numbers to draw together.
+    """
+    token = _NOISE.set(_Noise(generator, at_once))
     try:
         yield
     finally:

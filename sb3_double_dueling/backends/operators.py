@@ -250,7 +250,6 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "log1p": lambda x: (x + 1).log(),
     "ne": lambda left, right: ~(left == right),
     "isnan": lambda x: x != x,
-    "copysign": lambda size, sign: size.abs() * (1 - 2 * (sign < 0).to(size.dtype)),
     "clamp": _clamp,
     "max": partial(_extreme, th.amax, th.argmax),
     "min": partial(_extreme, th.amin, th.argmin),

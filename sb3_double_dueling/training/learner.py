@@ -15,7 +15,7 @@ from sb3_double_dueling import td
 from sb3_double_dueling.backends import Accelerator, Backend
 from sb3_double_dueling.backends.snapshot import Snapshot
 from sb3_double_dueling.common.trees import Arrays, Tensors, as_tensor, for_each
-from sb3_double_dueling.heads import noise
+from sb3_double_dueling.heads import noise, noise_size
 from sb3_double_dueling.training.adam import HeldAdam, is_plain_adam, pieces
 from sb3_double_dueling.training.settings import Settings
 from sb3_double_dueling.training.update import Inputs, Scalars, Structure, Weights, gradients, update
@@ -85,7 +85,9 @@ class Learner:
         self._adam = adam = HeldAdam(optimizer, weights) if is_plain_adam(optimizer, weights) else None
         modules = [online, structure.target.eval(), structure.objective.to(self._device)]
         self._snapshot = snapshot = Snapshot(modules, optimizer if adam else None)
-        self._structure = structure._replace(own_weights=True, has_modes=snapshot.has_modes())
+        self._structure = structure._replace(
+            own_weights=True, has_modes=snapshot.has_modes(), noise_size=noise_size(online)
+        )
         self._gradient = th.cat([th.zeros_like(weight).flatten() for weight in weights] or [th.zeros(0)])
         self._gradients, self._statistics = pieces(self._gradient, weights), running_statistics(online)
         # Tensors, so that a captured update sees their later values.
@@ -195,12 +197,16 @@ class Learner:
     def _act(self, observations: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
         # Inference mode is quicker, but a custom layer might keep a tensor, which could not be trained with.
         mode = th.no_grad if self._captures or self._structure.has_modes else th.inference_mode
-        return [greedy(mode, self._structure.online, self._settings.noisy, observations, masks)]
+        return [greedy(mode, self._structure.online, self._structure.noise_size, observations, masks)]
 
 
-def greedy(mode: Callable, net: nn.Module, noisy: bool, obs: Tensors, masks: th.Tensor | None) -> th.Tensor:
-    """The best legal column of Q for each observation. ``mode`` gives a context without gradients."""
-    with mode(), noise() if noisy else nullcontext():
+def greedy(mode: Callable, net: nn.Module, n_random: int, obs: Tensors, masks: th.Tensor | None) -> th.Tensor:
+    """The best legal column of Q for each observation.
+
+    :param mode: Gives a context without gradients.
+    :param n_random: The noisy layers' ``noise_size``, or 0 to play without noise.
+    """
+    with mode(), noise(at_once=n_random) if n_random else nullcontext():
         return td.greedy_actions(net(obs), masks)
 
 
