@@ -240,6 +240,11 @@ def _norm(tensor: th.Tensor, order: float = 2, axes: Any = None, keepdim: bool =
     return (tensor if order == 2 else tensor.abs()).pow(order).sum(axes, keepdim).pow(1 / order)
 
 
+def _replaced(view: Callable, base: th.Tensor, source: th.Tensor, *args: Any) -> th.Tensor:
+    view(result := base.clone(), *args).copy_(source)
+    return result
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "add": partial(_scaled, th.add),
     "sub": partial(_scaled, th.sub),
@@ -256,6 +261,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "bitwise_not": partial(_logical, th.logical_not),
     "bitwise_and": partial(_logical, th.logical_and),
     "bitwise_or": partial(_logical, th.logical_or),
+    "slice_scatter": partial(_replaced, th.ops.aten.slice),
+    "select_scatter": partial(_replaced, th.select),
     "var": _variance,
     "linalg_vector_norm": _norm,
     "var_mean": lambda x, axes=None, **options: (
