@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from sb3_double_dueling.agent import Agent
     from sb3_double_dueling.checkpoint import RollingCheckpointCallback
     from sb3_double_dueling.dqn import DoubleDuelingDQN
+    from sb3_double_dueling.evaluation.diagnosis import diagnose
     from sb3_double_dueling.evaluation.score import evaluate
     from sb3_double_dueling.experiments.ablation import ablate
     from sb3_double_dueling.extractors import SmallCNN
@@ -31,6 +32,7 @@ _HOMES = {
     "RollingCheckpointCallback": "checkpoint",
     "SmallCNN": "extractors",
     "ablate": "experiments.ablation",
+    "diagnose": "evaluation.diagnosis",
     "evaluate": "evaluation.score",
     "load_model": "sb3.loading",
     "measure_prediction_gap": "gap.measure",
@@ -45,6 +47,7 @@ __all__ = [
     "RollingCheckpointCallback",
     "SmallCNN",
     "ablate",
+    "diagnose",
     "envs",
     "evaluate",
     "load_model",

@@ -82,8 +82,8 @@ def assignments(flag: str, texts: list[str]) -> Iterator[tuple[str, str]]:
         yield key, value
 
 
-def add_saved_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the options that ``SavedModel.open`` reads."""
+def add_saved_model_arguments(parser: argparse.ArgumentParser, writes: bool = True) -> None:
+    """Add the options that ``SavedModel.open`` reads, and ``--force`` for a command that writes a file."""
     parser.add_argument("model", type=user_path, help="a .zip of ours, DQN's or QRDQN's, or a run folder")
     parser.add_argument("env", nargs="?", help="an env id (default: the one that the model was trained on)")
     parser.add_argument("--seed", type=seed_number, default=0, help="the env's seed (default: 0)")
@@ -92,7 +92,8 @@ def add_saved_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="saved VecNormalize statistics, or `none` (default: those saved with the model)",
     )
-    parser.add_argument("--force", action="store_true", help="replace the output file if it exists")
+    if writes:
+        parser.add_argument("--force", action="store_true", help="replace the output file if it exists")
     add_device_argument(parser)
     add_config_arguments(parser)
 

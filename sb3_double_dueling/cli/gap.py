@@ -1,9 +1,10 @@
-"""Say whether a saved model overestimates its returns, and plot predicted against realized."""
+"""Measure how far a saved model's Q is from its returns, plot that, and say what holds it back."""
 
 import argparse
 from contextlib import closing
 from itertools import count
 
+from sb3_double_dueling.cli import NO_FINDING, is_from_user_code
 from sb3_double_dueling.cli.arguments import add_saved_model_arguments, check_output, user_path, whole_number
 from sb3_double_dueling.gap.result import N_STREAMS
 
@@ -24,18 +25,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from sb3_double_dueling.cli.saved import SavedModel
     from sb3_double_dueling.common.files import atomic_write
-    from sb3_double_dueling.gap.measure import measure_prediction_gap
+    from sb3_double_dueling.evaluation.diagnosis import MAX_STEPS, diagnose_on
+    from sb3_double_dueling.gap.measure import complete_settings, measure, open_stage
     from sb3_double_dueling.gap.plot import calibration_figure
 
     if args.plot:
         check_output(args.plot, (".png", ".svg", ".pdf"), args.force)
     saved = SavedModel.open(args)
     given = {key: vars(args)[key] for key in ("n_streams", "n_states", "max_steps", "epsilon") if key in args}
-    agent, env = saved.make_env(args.seed, min(given.get("n_streams", N_STREAMS), N_STREAMS))
-    with closing(env):
-        print(f"Measuring on {saved.describe_env()}")
-        result = measure_prediction_gap(agent, env, args.seed, **given)
-    print(result.summary())
+    settings = complete_settings(seed=args.seed, **given)
+    agent, env = saved.make_env(args.seed, min(settings["n_streams"], N_STREAMS))
+    print(f"Measuring on {saved.describe_env()}")
+    with closing(env), open_stage(agent, env, settings) as stage:
+        result = measure(stage, settings)
+        print(result.summary(omit=("Verdict",)))
+        stage.model = saved.model  # for its settings: the agent, which has the statistics, still plays
+        steps, greedy = min(result.steps, MAX_STEPS), None if settings["epsilon"] else result
+        try:
+            print(
+                "", *diagnose_on(stage, args.seed, max_steps=steps, gap=greedy) or [NO_FINDING], "", sep="\n"
+            )
+        except ValueError as error:  # such as a schedule that another Python saved
+            if is_from_user_code(error):
+                raise
+            print(f"\nThere is no diagnosis. {error}\n")
 
     stem = saved.path.name.removesuffix(".zip")
     names = (saved.path.with_name(f"{stem}_gap{f'_{n}' if n > 1 else ''}.png") for n in count(1))

@@ -6,26 +6,27 @@ import select
 import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_double_dueling.checkpoint import checkpoint_path, latest_checkpoint
+from sb3_double_dueling.checkpoint import RollingCheckpointCallback, checkpoint_path, latest_checkpoint
 from sb3_double_dueling.cli import is_from_user_code
 from sb3_double_dueling.cli.arguments import folder_name
 from sb3_double_dueling.common.files import atomic_write, check_format_version
 from sb3_double_dueling.config import Config
-from sb3_double_dueling.gap.callback import PredictionGapCallback
-from sb3_double_dueling.gap.measure import open_stage, stage_for_run
+from sb3_double_dueling.gap.measure import stage_for_run
 from sb3_double_dueling.gap.stage import Stage
 from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
 FORMAT_VERSION = 1
 MODEL = "model.zip"
+BEST_MODEL = "best_model.zip"
 CONFIG = "config.json"
 CHECKPOINTS = "checkpoints"
 STATISTICS = "vecnormalize.pkl"
@@ -38,6 +39,8 @@ class RunFolder:
     folder: Path
     config: Config
     seed: int
+    #: While a finished run is being extended, the step at which that began.
+    extended_at: int | None = None
 
     @classmethod
     def create(cls, parent: Path, config: Config, seed: int) -> "RunFolder":
@@ -48,17 +51,14 @@ class RunFolder:
             with suppress(FileExistsError):
                 folder.mkdir()
                 break
-        with atomic_write(folder / CONFIG) as file:
-            data = {"format_version": FORMAT_VERSION, **config.to_record(), "seed": seed}
-            file.write(json.dumps(data, indent=2).encode())
-        return cls(folder, config, seed)
+        return cls(folder, config, seed).written()
 
     @classmethod
     def open(cls, folder: Path) -> "RunFolder":
         try:
             data = json.loads((folder / CONFIG).read_bytes())
             check_format_version(data["format_version"], FORMAT_VERSION, str(folder / CONFIG))
-            return cls(folder, Config.from_dict(data), data["seed"])
+            return cls(folder, Config.from_dict(data), data["seed"], data.get("extended_at"))
         except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, KeyError) as error:
             raise ValueError(
                 f"{folder} is not a folder that `train` wrote: it has no valid {CONFIG}."
@@ -69,24 +69,43 @@ class RunFolder:
         """The unfinished run, of this env or of any, that has the newest checkpoint."""
         pattern = f"{folder_name(env_id)}_*" if env_id else "*"
         folders = [path.parent for path in parent.glob(f"{pattern}/{CHECKPOINTS}")]
-        checkpoints = [
-            latest_checkpoint(path / CHECKPOINTS) for path in folders if not (path / MODEL).exists()
-        ]
-        newest = max(filter(None, checkpoints), key=lambda path: path.stat().st_mtime, default=None)
-        if newest is None:
-            raise ValueError(f"No unfinished run in {parent} has a checkpoint. Give --resume a run's folder.")
-        return cls.open(newest.parent.parent)
+        checkpoints = filter(None, (latest_checkpoint(path / CHECKPOINTS) for path in folders))
+        for checkpoint in sorted(checkpoints, key=lambda path: path.stat().st_mtime, reverse=True):
+            folder = checkpoint.parent.parent
+            # Opening a run needs its env, which a finished one may have lost.
+            if not (folder / MODEL).exists() or b'"extended_at"' in (folder / CONFIG).read_bytes():
+                return cls.open(folder)
+        raise ValueError(f"No unfinished run in {parent} has a checkpoint. Give --resume a run's folder.")
 
     @property
     def checkpoints(self) -> Path:
         return self.folder / CHECKPOINTS
 
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / MODEL).exists() and self.extended_at is None
+
     def checkpoint_to_resume(self) -> Path:
-        if (self.folder / MODEL).exists():
-            raise ValueError(f"This run has finished: its model is {self.folder / MODEL}.")
         if (checkpoint := latest_checkpoint(self.checkpoints)) is None:
-            raise ValueError(f"{self.folder} ended before its first checkpoint. Start a new run.")
+            raise ValueError(f"{self.folder} has no checkpoint to go on from. Start a new run.")
         return checkpoint
+
+    def extended(self, at: int, steps: int) -> "RunFolder":
+        """Write down a greater length. A finished model stays, and also gets a copy that outlasts the run."""
+        start = self.extended_at
+        if self.is_finished:
+            start = at
+            with atomic_write(self.folder / f"model_{self.config.n_timesteps}_steps.zip") as file:
+                file.write((self.folder / MODEL).read_bytes())
+        config = replace(self.config, hyperparams=self.config.hyperparams | {"n_timesteps": steps})
+        return replace(self, config=config, extended_at=start).written()
+
+    def written(self) -> "RunFolder":
+        data = {"format_version": FORMAT_VERSION, **self.config.to_record(), "seed": self.seed}
+        data |= {} if self.extended_at is None else {"extended_at": self.extended_at}
+        with atomic_write(self.folder / CONFIG) as file:
+            file.write(json.dumps(data, indent=2).encode())
+        return self
 
 
 class SaveOrStop(BaseCallback):
@@ -96,7 +115,7 @@ class SaveOrStop(BaseCallback):
 
     def __init__(self, run: RunFolder) -> None:
         super().__init__()
-        self.run, self.received, self.stopped = run, 0, False
+        self.run, self.received, self.stopped, self.saved = run, 0, False, False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -132,28 +151,26 @@ class SaveOrStop(BaseCallback):
                 with atomic_write(self.run.folder / STATISTICS) as file:
                     file.write(statistics)
             self.model.save(self.run.folder / MODEL)
+            self.saved = True
+            if self.run.extended_at is not None:
+                replace(self.run, extended_at=None).written()
 
 
-class RunGap(PredictionGapCallback):
-    """Measures beside the training env where that can be done, or else on it once training is over."""
-
-    model: DoubleDuelingBase
-
-    def __init__(self, run: RunFolder, eval_freq: int) -> None:
-        super().__init__(None, eval_freq)
-        self.run = run
-
-    def _open_stage(self) -> Stage | None:
-        try:
-            return stage_for_run(self.model, partial(self.run.config.make_env, self.run.seed), self._settings)
-        except Exception as error:
-            if is_from_user_code(error):
-                raise
-            print("This env cannot be played beside itself, so the gap is measured only after training.")
-            return None
+class RunCheckpoints(RollingCheckpointCallback):
+    """Also writes one at the end, from which the run can be extended."""
 
     def _on_training_end(self) -> None:
-        if self._stage is None:
-            self._stage = open_stage(self.model.agent(), self.model.env, self._settings)
-            self._stage.training_env = self.model.env
+        if not checkpoint_path(self.folder, self.model.num_timesteps).exists():
+            self.save_freq = 1
         super()._on_training_end()
+
+
+def stage_beside(model: DoubleDuelingBase, run: RunFolder, settings: dict[str, Any]) -> Stage | None:
+    """Envs that can be played while the run trains, if there are any."""
+    try:
+        return stage_for_run(model, partial(run.config.make_env, run.seed), settings)
+    except Exception as error:
+        if is_from_user_code(error):
+            raise
+        print("This env cannot be played beside itself, so it is measured only after training.")
+        return None

@@ -25,9 +25,10 @@ _NORMALIZE_KEYS = ("normalize", "normalize_observations", "normalize_rewards")
 
 @dataclass(frozen=True)
 class SavedModel:
-    """A model's agent, and the settings of the env that it expects."""
+    """A model, its agent, and the settings of the env that it expects."""
 
     path: Path
+    model: DoubleDuelingBase
     agent: Agent
     config: Config | None
 
@@ -56,7 +57,7 @@ class SavedModel:
             raise ValueError(f"{path} predicts returns at its own gamma, {model.gamma}. Leave gamma out.")
         normalize = any(map(settings.get, _NORMALIZE_KEYS))
         steps = _preprocessing(model, path, record, normalize, args.vec_normalize)
-        return cls(path, Agent(model, steps), config)
+        return cls(path, model, Agent(model, steps), config)
 
     def make_env(self, seed: int, n_envs: int = 1, render_mode: str | None = None) -> tuple[Agent, VecEnv]:
         """The env without the Vec wrappers whose work an agent does, and that agent."""

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sb3_double_dueling.cli import PROGRAM, is_from_user_code
+from sb3_double_dueling.cli import NO_FINDING, PROGRAM, is_from_user_code
 from sb3_double_dueling.cli.arguments import (
     add_config_arguments,
     add_device_argument,
@@ -25,15 +25,20 @@ if TYPE_CHECKING:
     from sb3_double_dueling.cli.runs import RunFolder
     from sb3_double_dueling.cli.saved import SavedModel
     from sb3_double_dueling.config import Config
+    from sb3_double_dueling.evaluation.keeper import Outcome
     from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
 GIF_FRAMES = 500
+#: With fewer episodes than this, the score comes with advice on getting a surer one.
+FEW_EPISODES = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     steps = whole_number(1)
     parser.add_argument("env", nargs="?", help="an env id, such as MiniPong-v0")
-    parser.add_argument("--steps", type=steps, help="env steps to train for (default: the preset's)")
+    parser.add_argument(
+        "--steps", type=steps, help="the run's length (default: the preset's); with --resume, more extends it"
+    )
     parser.add_argument("--seed", type=seed_number, help="default: 0")
     parser.add_argument(
         "--out", type=user_path, default="runs", metavar="DIR", help="where run folders go (default: runs)"
@@ -46,8 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="RUN_FOLDER",
         help="go on from a run's last checkpoint (default: the newest unfinished run)",
     )
-    gaps = "steps between gap measurements (default: a tenth of the run, at least 5,000)"
-    parser.add_argument("--gap-every", type=steps, metavar="STEPS", help=gaps)
+    measuring = parser.add_mutually_exclusive_group()
+    gaps = "measure the gap in full this often (default: all measuring fits in a tenth of the run's steps)"
+    measuring.add_argument("--gap-every", type=steps, metavar="STEPS", help=gaps)
+    measuring.add_argument("--no-eval", action="store_true", help="measure nothing, and keep no best model")
     saves = "steps between checkpoints (default: a twentieth of the run, at least 10,000)"
     parser.add_argument("--checkpoint-every", type=steps, metavar="STEPS", help=saves)
     parser.add_argument("--no-gif", action="store_true", help="do not record the trained agent")
@@ -65,8 +72,13 @@ def run(args: argparse.Namespace) -> int:
         with closing(current.config.make_env(current.seed)) as env:
             device = _device(args, current.config)
             model = current.config.model_class.load_checkpoint(checkpoint, env, device=device)
-            print(f"Resuming {current.folder} at step {model.num_timesteps:,}")
-            return _train(model, current.config.make_callbacks(), current, args)
+            callbacks = current.config.make_callbacks()
+            if args.steps and args.steps > current.config.n_timesteps:
+                current = current.extended(model.num_timesteps, args.steps)
+            print(
+                f"Resuming {current.folder} at step {model.num_timesteps:,} of {current.config.n_timesteps:,}"
+            )
+            return _train(model, callbacks, current, args)
 
     if args.env is None:
         raise ValueError(f"Name an env, as in: {PROGRAM} train MiniPong-v0")
@@ -91,7 +103,7 @@ def _device(args: argparse.Namespace, config: "Config") -> str:
 
 
 def _run_to_resume(args: argparse.Namespace) -> "RunFolder":
-    from sb3_double_dueling.cli.runs import RunFolder
+    from sb3_double_dueling.cli.runs import MODEL, RunFolder
 
     found = (
         RunFolder.last_unfinished(args.out, args.env) if args.resume is True else RunFolder.open(args.resume)
@@ -99,9 +111,18 @@ def _run_to_resume(args: argparse.Namespace) -> "RunFolder":
     # The first command with --resume added is fine. Settings that would be ignored are not.
     started = found.config.updated(found.config.hyperparams)  # with an old `normalize` read as it is today
     asked = replace(started, env=args.env or started.env)
-    if any([args.steps, args.algo, args.hyperparams, args.overrides, args.env_args, args.wrappers]):
-        asked = _asked_config(argparse.Namespace(**vars(args) | {"env": asked.env}))
-    if asked.to_record() != started.to_record() or args.seed not in (None, found.seed):
+    length = started.n_timesteps
+    if any([args.algo, args.hyperparams, args.overrides, args.env_args, args.wrappers]):
+        asked = _asked_config(
+            argparse.Namespace(**vars(args) | {"env": asked.env, "steps": args.steps and length})
+        )
+    if found.is_finished and (args.steps or 0) <= length:
+        raise ValueError(
+            f"This run has finished: its model is {found.folder / MODEL}. To extend it, give its new length, "
+            f"as in: {_resume_command(found, args)} --steps {2 * length}"
+        )
+    is_shorter = (args.steps or length) < length
+    if asked.to_record() != started.to_record() or args.seed not in (None, found.seed) or is_shorter:
         raise ValueError(
             f"{found.folder} was started with other settings, which its config.json lists. "
             f"Go on with those by running: {_resume_command(found, args)}"
@@ -110,8 +131,8 @@ def _run_to_resume(args: argparse.Namespace) -> "RunFolder":
 
 
 def _resume_command(current: "RunFolder", args: argparse.Namespace) -> str:
-    device = [] if args.device == "auto" else [f"--device={args.device}"]
-    return shlex.join([PROGRAM, "train", f"--resume={current.folder}", *device])
+    options = [f"--device={args.device}"] * (args.device != "auto") + ["--no-eval"] * args.no_eval
+    return shlex.join([PROGRAM, "train", f"--resume={current.folder}", *options])
 
 
 def _train(
@@ -119,28 +140,45 @@ def _train(
 ) -> int:
     from stable_baselines3.common.logger import configure
 
-    from sb3_double_dueling.checkpoint import RollingCheckpointCallback
-    from sb3_double_dueling.cli.runs import CONFIG, MODEL, RunGap, SaveOrStop
+    from sb3_double_dueling.cli.runs import (
+        BEST_MODEL,
+        CONFIG,
+        MODEL,
+        RunCheckpoints,
+        SaveOrStop,
+        stage_beside,
+    )
     from sb3_double_dueling.cli.saved import SavedModel
+    from sb3_double_dueling.evaluation.keeper import Scorekeeper
 
     steps, path = current.config.n_timesteps, current.folder / MODEL
     # With these inside, a copy of the model's file or of a checkpoint is enough to rebuild its env.
     model.attachments[CONFIG] = json.dumps(current.config.to_record()).encode()
     logs = Path(model.tensorboard_log) / current.folder.name if model.tensorboard_log else current.folder
     model.set_logger(configure(str(logs), ["tensorboard", "stdout"] if model.verbose else ["tensorboard"]))
-    saver, gap = SaveOrStop(current), RunGap(current, args.gap_every or max(steps // 10, 5000))
+    saver, stage = SaveOrStop(current), partial(stage_beside, model, current)
+    keeper = Scorekeeper(
+        stage, current.folder / BEST_MODEL, current.seed, current.extended_at or 0, args.gap_every
+    )
     save_every = args.checkpoint_every or max(steps // 20, 10_000)
     # It saves before the user's callbacks, which may fail, and after them, as they may change the model.
     callbacks = [saver, *callbacks, saver] if callbacks else [saver]
-    callbacks += [RollingCheckpointCallback(save_every, current.checkpoints, keep=2), gap]
-    go = model.resume if args.resume else partial(model.learn, steps)
-
+    callbacks += [RunCheckpoints(save_every, current.checkpoints, keep=2)] + (
+        [] if args.no_eval else [keeper]
+    )
     first_step, start = model.num_timesteps, time.perf_counter()
-    with closing(model.logger), saver.listening():
+    # An extended run takes up its schedules where a run of the new length would be.
+    learn = partial(model.learn, steps - first_step, reset_num_timesteps=not args.resume)
+    go = model.resume if args.resume and model._total_timesteps == steps else learn
+
+    with closing(model.logger), closing(keeper):
         try:
-            go(callback=callbacks, progress_bar=not args.no_progress)
-        except Exception:
-            if path.exists():
+            with saver.listening():
+                go(callback=callbacks, progress_bar=not args.no_progress)
+            seconds = time.perf_counter() - start - keeper.seconds
+            outcome = None if saver.stopped or args.no_eval else keeper.finish()
+        except BaseException:
+            if saver.saved:
                 print(f"Training finished, and the model is in {path}")
             raise
     if saver.stopped:
@@ -148,13 +186,32 @@ def _train(
         print(f"  {_resume_command(current, args)}")
         return 128 + saver.received
 
-    print(f"Trained for {model.num_timesteps - first_step:,} steps in {time.perf_counter() - start:.1f} s")
-    print(gap.history[-1][1].summary())
+    if outcome:
+        _print_outcome(outcome, model.num_timesteps, current.folder)
+    print(f"Trained for {model.num_timesteps - first_step:,} steps in {seconds:.1f} s")
+    if outcome:
+        print(f"Measured for {keeper.steps:,} steps in {keeper.seconds:.1f} s")
     print(f"Model:  {path}")
+    if outcome:
+        print(f"Best:   {keeper.best_path}")
     if not args.no_gif:
-        print(f"GIF:    {_record(SavedModel(path, model.agent(), current.config), current.seed)}")
+        print(f"GIF:    {_record(SavedModel(path, model, model.agent(), current.config), current.seed)}")
     print(f"Curves: {shlex.join(['tensorboard', '--logdir', str(logs)])}")
     return 0
+
+
+def _print_outcome(outcome: "Outcome", last_step: int, folder: Path) -> None:
+    print(outcome.score)
+    if outcome.best_step == last_step:
+        print("Best model: the last one")
+    else:
+        print(f"Best model: that of step {outcome.best_step:,}. On fresh episodes, {outcome.best.figures()}")
+    if len(outcome.score.episodes) < FEW_EPISODES:
+        command = shlex.join([PROGRAM, "evaluate", str(folder)])
+        print(f"Few episodes fit in a tenth of the run's steps. For a surer score, run: {command}")
+    if outcome.gap:
+        print("", outcome.gap.summary(omit=("Verdict", "Score")), sep="\n")
+    print("", *outcome.findings or [NO_FINDING], "", sep="\n")
 
 
 def _record(saved: "SavedModel", seed: int) -> str:

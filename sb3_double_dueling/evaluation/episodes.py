@@ -1,14 +1,18 @@
 """Plays whole episodes. Every one that starts is counted, so that long ones are as likely as short ones."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import repeat
 
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.common.rng import private_rngs
-from sb3_double_dueling.gap.measure import hashed_seed
+from sb3_double_dueling.gap.measure import conclude, hashed_seed
 from sb3_double_dueling.gap.playing import Step, play
+from sb3_double_dueling.gap.result import GapResult
 from sb3_double_dueling.gap.stage import Stage
+from sb3_double_dueling.gap.streams import TOLERANCE, Stream, horizon_for
 
 #: Above Atari's own limit of 27,000.
 MAX_EPISODE_STEPS = 30_000
@@ -31,24 +35,30 @@ class Episode:
 
 
 class _Quota:
-    """Records a fixed number of episodes from one env, or fewer if one has to be cut."""
+    """
+    Records a fixed number of episodes from one env, or fewer if one has to be cut.
 
-    def __init__(self, count: int, max_length: int, max_steps: float, keep: int) -> None:
-        self.count, self.max_length, self.steps_left, self.keep = count, max_length, max_steps, keep
+    :param tickets: One is taken before each step. All envs draw on the same
+    """
+
+    def __init__(self, count: int, max_length: int, keep: int, tickets: Iterator[bool]) -> None:
+        self.count, self.max_length, self.keep, self.tickets = count, max_length, keep, tickets
         self.episodes: list[Episode] = []
-        self.finished, self._current = count == 0, Episode()
+        self.finished, self._current = count == 0 or not next(tickets, False), Episode()
 
     def record(self, step: Step) -> None:
         episode = self._current
         episode.score, episode.length = float(step.standing.score), episode.length + 1
         if episode.length <= self.keep:
             episode.steps.append(step)
-        self.steps_left -= 1
-        if step.ends_game or episode.length >= self.max_length or self.steps_left < 1:
+        wants_more = (
+            len(self.episodes) + 1 < self.count if step.ends_game else episode.length < self.max_length
+        )
+        self.finished = not (wants_more and next(self.tickets, False))
+        if step.ends_game or self.finished:
             episode.is_cut, episode.is_truncated = not step.ends_game, step.ends_game and step.truncated
             self.episodes.append(episode)
             self._current = Episode()
-            self.finished = episode.is_cut or len(self.episodes) == self.count or self.steps_left < 1
 
 
 def play_episodes(
@@ -60,6 +70,7 @@ def play_episodes(
     keep: int = 0,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     budget: float = math.inf,
+    first: int = 1,
 ) -> list[Episode]:
     """
     Play the stage's model as it is now, under the env's own time limit.
@@ -68,18 +79,34 @@ def play_episodes(
     :param epsilon: Chance of a random legal action
     :param keep: How many steps of each episode to keep, from its start
     :param max_episode_steps: Where an episode is cut
-    :param budget: The most env steps to spend. Any episode but the first starts only if it should fit
+    :param budget: The most env steps to spend. An episode starts only if it should fit, by those before it
+    :param first: How many episodes start on a budget before any length is known
     """
     episodes: list[Episode] = []
-    seed = hashed_seed(seed)
+    seed, tickets = hashed_seed(seed), repeat(True) if budget == math.inf else repeat(True, int(budget))
     with private_rngs(seed, stage.model.device), stage.prepared(lift_limits=False) as (agent, venv, _):
-        while wanted := _next_round(episodes, count, budget):
-            left = budget - steps_of(episodes)
-            quotas = [_Quota(n, max_episode_steps, left * n / wanted, keep) for n in _shares(wanted, venv)]
+        while wanted := _next_round(episodes, count, budget, first):
+            quotas = [_Quota(share, max_episode_steps, keep, tickets) for share in _shares(wanted, venv)]
             play(agent, venv, quotas, seed, epsilon, show_masks=keep > 0)
             episodes += [episode for quota in quotas for episode in quota.episodes]
             seed += venv.num_envs
     return episodes
+
+
+def gap_of(stage: Stage, episodes: list[Episode]) -> GapResult | None:
+    """The gap over the kept steps of greedy episodes, each a stream of its own. It needs two of them."""
+    if len(episodes) < 2:
+        return None
+    horizon = horizon_for(stage.model.gamma, TOLERANCE)
+    # The same states count in every episode, and leave room to learn their returns in those that go on.
+    unfinished = [len(episode.steps) for episode in episodes if not episode.steps[-1].ends_game]
+    n_states = min((max(steps - horizon, steps // 2, 1) for steps in unfinished), default=math.inf)
+    streams = [Stream(n_states, horizon) for _ in episodes]
+    for stream, episode in zip(streams, episodes, strict=True):
+        for step in episode.steps:
+            stream.record(step)
+        stream.scores_known = True  # by the episode, which may be longer than the steps that it kept
+    return replace(conclude(stage, streams), score=sum(each.score for each in episodes) / len(episodes))
 
 
 def steps_of(episodes: list[Episode]) -> int:
@@ -91,14 +118,14 @@ def _shares(count: int, venv: VecEnv) -> list[int]:
     return [(count + index) // venv.num_envs for index in reversed(range(venv.num_envs))]
 
 
-def _next_round(played: list[Episode], count: int, budget: float) -> int:
+def _next_round(played: list[Episode], count: int, budget: float, first: int) -> int:
     """How many episodes to start now."""
     if steps_of([episode for episode in played if episode.is_cut]) >= _MAX_CUT_STEPS:
         return 0
     if budget == math.inf:
         return count - len(played)
     if not played:
-        return int(budget >= 1)
+        return int(min(first, budget))
     # Leave room for longer ones than any so far, and trust the lengths only as far as they are many.
     longest = max(played, key=lambda episode: episode.length)
     room = longest.length * (1 if longest.is_truncated else 2)

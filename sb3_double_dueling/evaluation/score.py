@@ -73,7 +73,7 @@ class Score:
             text = f"{number(self.mean)} (95% interval {number(low)} to {number(high)}, {size:,} episodes)"
         if self.cut:
             limit = max(episode.length for episode in self.episodes if episode.is_cut)
-            text += f". {self.cut:,} had not ended, and count as they stood when cut at {limit:,} steps"
+            text += f"; {self.cut:,} unfinished, cut at {limit:,} steps"
         return text
 
     def __str__(self) -> str:

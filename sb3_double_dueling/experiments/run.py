@@ -6,14 +6,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -22,7 +21,9 @@ from sb3_double_dueling.config.hyperparams import model_arguments
 from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_still_same
 from sb3_double_dueling.experiments.folder import MEASURES, VARIANTS, run_name
 from sb3_double_dueling.experiments.metrics import Metrics
+from sb3_double_dueling.gap.callback import MeasuringCallback
 from sb3_double_dueling.gap.measure import measure, stage_for_run
+from sb3_double_dueling.gap.stage import Stage
 
 _PACKAGES = ("sb3_double_dueling", "stable_baselines3", "torch", "gymnasium", "numpy")
 _CALIBRATION_POINTS = 200
@@ -80,14 +81,14 @@ def _execute(run: Run) -> dict[str, Any]:
     if run.fingerprint:
         check_still_same(run.fingerprint, run.config, run.metrics)
     started = time.time()
-    with closing(run.config.make_env(run.seed)) as env, ExitStack() as cleanup:
-        evaluator, metrics = _Evaluator(run, cleanup), (run.metrics or Metrics)()
+    with closing(run.config.make_env(run.seed)) as env, closing(_Timetable(run)) as timetable:
+        metrics = (run.metrics or Metrics)()
         model = run.make_model(env)
         model.set_logger(Logger(None, []))  # SB3's own would leave a temporary folder for each run
-        callbacks = [*run.config.make_callbacks(), metrics, evaluator]
+        callbacks = [*run.config.make_callbacks(), metrics, timetable]
         model.learn(run.config.n_timesteps, callbacks, log_interval=None)
     versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES}
-    pairs = np.column_stack([evaluator.last.predictions, evaluator.last.returns])
+    pairs = np.column_stack([timetable.last.predictions, timetable.last.returns])
     return {
         "setting": run.setting,
         "variant": run.variant,
@@ -98,24 +99,28 @@ def _execute(run: Run) -> dict[str, Any]:
         # The policy holds the target network too.
         "parameters": sum(parameter.numel() for parameter in model.policy.parameters()) // 2,
         "versions": {"python": platform.python_version()} | versions,
-        "evaluations": evaluator.rows,
+        "evaluations": timetable.rows,
         "calibration": np.random.default_rng(0).permutation(pairs)[:_CALIBRATION_POINTS].tolist(),
-        "notes": evaluator.last.notes,
+        "notes": timetable.last.notes,
         "metrics": metrics.points,
     }
 
 
-class _Evaluator(BaseCallback):
+class _Timetable(MeasuringCallback):
     """Measures at equal fractions of a budget of steps or episodes, and stops when the episodes are spent."""
 
-    def __init__(self, run: Run, cleanup: ExitStack) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__()
-        self.run, self.cleanup, self.episodes = run, cleanup, 0
+        self.run, self.episodes = run, 0
         self.rows: list[dict[str, Any]] = []
 
     def _on_training_start(self) -> None:
-        make_env = partial(self.run.config.make_env, self.run.seed)
-        self.stage = self.cleanup.enter_context(stage_for_run(self.model, make_env, self.run.gap_kwargs))
+        self._open()
+
+    def _open_stage(self) -> Stage:
+        return stage_for_run(
+            self.model, partial(self.run.config.make_env, self.run.seed), self.run.gap_kwargs
+        )
 
     def _on_step(self) -> bool:
         run = self.run
@@ -134,7 +139,9 @@ class _Evaluator(BaseCallback):
     def _measure(self, due: int) -> None:
         # The variants of one seed meet the same evaluation episodes, and new ones each time.
         seed = self.run.seed * self.run.evaluations + due
-        self.last = measure(self.stage, self.run.gap_kwargs | {"seed": seed})
+        stage = self._current_stage()
+        assert stage is not None
+        self.last = measure(stage, self.run.gap_kwargs | {"seed": seed})
         row: dict[str, float] = {"step": self.model.num_timesteps, "episode": self.episodes}
         row |= {column: float(self.last.scalars()[name]) for column, name in MEASURES.items()}
         self.rows += [{"evaluation": index + 1} | row for index in range(len(self.rows), due)]

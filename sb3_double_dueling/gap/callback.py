@@ -14,7 +14,31 @@ from sb3_double_dueling.gap.result import GapResult
 from sb3_double_dueling.gap.stage import EnvSource, Stage, overlaps
 
 
-class PredictionGapCallback(BaseCallback):
+class MeasuringCallback(BaseCallback):
+    """Owns the envs that it measures on, which follow the model's if ``set_env`` changes that."""
+
+    _stage: Stage | None = None
+
+    def _open_stage(self) -> Stage | None:
+        raise NotImplementedError
+
+    def _open(self) -> None:
+        self.close()  # an earlier learn() may have been interrupted
+        self._stage = self._open_stage()
+
+    def _current_stage(self) -> Stage | None:
+        if self._stage is not None and self._stage.training_env is not self.model.env:
+            self._open()
+        return self._stage
+
+    def close(self) -> None:
+        """Close the envs that it built."""
+        if self._stage is not None:
+            with private_rngs(0, self.model.device):
+                self._stage.close()
+
+
+class PredictionGapCallback(MeasuringCallback):
     """
     Measure the prediction gap at a fixed interval and when training ends, and log it under ``gap/``.
     Training goes exactly as it would without this callback. ``history`` lists ``(step, GapResult)``.
@@ -33,7 +57,6 @@ class PredictionGapCallback(BaseCallback):
         self._settings = complete_settings(**measure_kwargs)
         self.eval_env, self.eval_freq = eval_env, real(1).check("eval_freq", eval_freq)
         self.history: list[tuple[int, GapResult]] = []
-        self._stage: Stage | None = None
 
     def _on_training_start(self) -> None:
         if overlaps(self.eval_env, self.model.env):
@@ -41,8 +64,7 @@ class PredictionGapCallback(BaseCallback):
                 "eval_env is the training env: measuring on it would put impossible transitions in the "
                 "replay buffer. Leave eval_env out to measure on a copy, or pass a separate env."
             )
-        self._close()  # an earlier learn() may have been interrupted
-        self._stage = self._open_stage()
+        self._open()
         self._last_step, self._measured = self.num_timesteps, False
         self._dueling = getattr(self.model, "dueling", False)
         write_charts(self.logger)
@@ -59,23 +81,15 @@ class PredictionGapCallback(BaseCallback):
             if not (self._measured and self._last_step == self.model.num_timesteps):
                 self._measure()
         finally:
-            self._close()
+            self.close()
 
     def _open_stage(self) -> Stage | None:
         return open_stage(self.model, self.eval_env, self._settings, rehearse=True)
 
-    def _close(self) -> None:
-        if self._stage is not None:
-            with private_rngs(0, self.model.device):
-                self._stage.close()
-
     def _measure(self) -> None:
-        if self._stage is not None and self._stage.training_env is not self.model.env:  # set_env() was called
-            self._close()
-            self._stage = self._open_stage()
-        if self._stage is None:
+        if (stage := self._current_stage()) is None:
             return
-        step, result = self.model.num_timesteps, measure(self._stage, self._settings)
+        step, result = self.model.num_timesteps, measure(stage, self._settings)
         self._last_step, self._measured = step, True
         self.history.append((step, result))
         write_result(self.logger, step, result, self._dueling)

@@ -75,7 +75,7 @@ def estimate(streams: list[Stream], gamma: float, reward_scale: float, notes: li
         # The same window in every episode: trimming only the truncated ones would select by outcome.
         window = max(limit - streams[0].horizon, limit // 10, 1)
         notes.append(
-            f"The env truncated an episode after {limit} steps by a limit that cannot be lifted, "
+            f"The env truncated an episode after {limit} steps by a limit that was not lifted, "
             f"so only the first {window} states of each episode count."
         )
 
@@ -120,7 +120,7 @@ def _caveats(streams: list[Stream], gaps: np.ndarray, distinct: int) -> list[str
     caveats = {
         "Some Q-values or rewards are not finite.": not np.isfinite(gaps).all(),
         "All streams were identical, so the interval shows no sampling error.": distinct == 1,
-        "max_steps ran out before every return was known; the tail bound covers the rest.": not all(
+        "The steps ran out before every return was known; the tail bound covers the rest.": not all(
             stream.returns_known for stream in streams
         ),
         "max_steps ran out before every game ended; those count with their score so far.": not all(

@@ -21,7 +21,7 @@ from sb3_double_dueling.gap.estimator import estimate
 from sb3_double_dueling.gap.playing import play
 from sb3_double_dueling.gap.result import N_STREAMS, GapResult
 from sb3_double_dueling.gap.stage import EnvSource, SharedStateError, Stage
-from sb3_double_dueling.gap.streams import Stream, horizon_for
+from sb3_double_dueling.gap.streams import TOLERANCE, Stream, horizon_for
 
 _RULES = {
     "seed": count(0),
@@ -42,7 +42,7 @@ def measure_prediction_gap(
     n_streams: int = N_STREAMS,
     n_states: int = 200,
     max_steps: int = 100_000,
-    tolerance: float = 1e-3,
+    tolerance: float = TOLERANCE,
     epsilon: float = 0.0,
     check_wrappers: bool = True,
 ) -> GapResult:
@@ -85,7 +85,8 @@ def open_stage(model: object, env: EnvSource, settings: dict[str, Any], rehearse
     with private_rngs(0, model.device), ExitStack() as on_error:
         stage = on_error.enter_context(Stage(model, env, settings["n_streams"], settings["check_wrappers"]))
         if rehearse:
-            measure(stage, settings | {"max_steps": min(settings["max_steps"], 2 * stage.n_streams)})
+            brief = {"max_steps": min(settings["max_steps"], 2 * stage.n_streams)}
+            stage.trial_steps += measure(stage, settings | brief).steps
         on_error.pop_all()
     return stage
 
@@ -117,7 +118,7 @@ def hashed_seed(seed: int) -> int:
 def measure(stage: Stage, settings: dict[str, Any]) -> GapResult:
     """Measure the stage's model as it is now."""
     seed = hashed_seed(settings["seed"])
-    with private_rngs(seed, stage.model.device), stage.prepared() as (agent, venv, steps):
+    with private_rngs(seed, stage.model.device), stage.prepared() as (agent, venv, _):
         n_streams = stage.n_streams
         budget = count(2 * n_streams).check("max_steps", settings["max_steps"]) // n_streams
         # A tight budget goes half to scored states and half to learning their returns.
@@ -127,11 +128,16 @@ def measure(stage: Stage, settings: dict[str, Any]) -> GapResult:
         for first in range(0, n_streams, venv.num_envs):
             group = streams[first : first + venv.num_envs]
             play(agent, venv, group, seed + first, settings["epsilon"])
+    return conclude(stage, streams)
+
+
+def conclude(stage: Stage, streams: list[Stream]) -> GapResult:
+    """The gap of streams that were played on this stage."""
     scale, notes = 1.0, []
-    if (normalizer := steps.normalizer()) is not None and normalizer.norm_reward:
+    if (normalizer := stage.preprocessing().normalizer()) is not None and normalizer.norm_reward:
         scale = float(1 / np.sqrt(normalizer.ret_rms.var + normalizer.epsilon))
         notes = [f"Q and the returns are in VecNormalize's units: rewards times {scale:.3g}."]
     elif normalizer is not None and getattr(stage.model, "learns_scaled_rewards", None) is None:
         is_known = isinstance(stage.model, Agent) or (stage.training_env and normalizer.training)
         notes = [] if is_known else ["VecNormalize has norm_reward=False. If training had it on, turn it on."]
-    return estimate(streams, agent.gamma, scale, notes)
+    return estimate(streams, stage.model.gamma, scale, notes)

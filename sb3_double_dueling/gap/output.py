@@ -37,17 +37,22 @@ def write_charts(logger: Logger) -> None:
             output.writer.add_custom_scalars(_CHARTS)
 
 
-def write_result(logger: Logger, step: int, result: GapResult, dueling: bool) -> None:
+def write_values(logger: Logger, step: int, values: dict[str, float]) -> None:
     """
     Write to each format directly. ``logger.record`` would wait for the next dump and take its step,
     and ``logger.dump`` would flush the model's own metrics early.
     """
-    values = {**tagged(result, dueling), STEP_KEY: step}
     excluded: dict[str, tuple[str, ...]] = {**dict.fromkeys(values, ("",)), STEP_KEY: ("tensorboard",)}
+    for output in _formats(logger):
+        output.write({**values, STEP_KEY: step}, excluded, step)
+
+
+def write_result(logger: Logger, step: int, result: GapResult, dueling: bool) -> None:
+    """Write a measurement's scalars, and its calibration plot to TensorBoard."""
     for output in _formats(logger):
         if isinstance(output, TensorBoardOutputFormat):
             output.writer.add_image("gap/calibration", _calibration_image(result), step, dataformats="HWC")
-        output.write(values, excluded, step)
+    write_values(logger, step, tagged(result, dueling))
 
 
 def _calibration_image(result: GapResult) -> np.ndarray:

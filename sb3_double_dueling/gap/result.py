@@ -82,8 +82,8 @@ class GapResult:
         )
         return {tag: getattr(self, name) for name, tag in TAGS.items()} | dict(bounds)
 
-    def summary(self) -> str:
-        """A few lines for a person to read, the verdict first."""
+    def summary(self, omit: tuple[str, ...] = ()) -> str:
+        """A few lines for a person to read, the verdict first, and without the rows named in ``omit``."""
         relative = "" if math.isnan(self.relative_gap) else f", {self.relative_gap:+.1%} of the returns' size"
         rows = [
             ("Verdict", self.verdict),
@@ -100,7 +100,7 @@ class GapResult:
             ),
             *(("Note", note) for note in self.notes),
         ]
-        return "\n".join(f"{name + ':':<12}{text}" for name, text in rows)
+        return "\n".join(f"{name + ':':<12}{text}" for name, text in rows if name not in omit)
 
 
 def _with_interval(value: float, interval: tuple[float, float]) -> str:

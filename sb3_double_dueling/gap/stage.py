@@ -51,17 +51,25 @@ class Stage(ExitStack):
 
     :param model: A model or an agent. Its training env is copied if ``env`` is None or that env itself
     :param check_wrappers: Whether to refuse Gymnasium wrappers that differ from the training env's
+    :param in_place: Whether to play the given envs themselves, with no copy and no trial
     """
 
-    def __init__(self, model: Any, env: EnvSource, n_streams: int, check_wrappers: bool):
+    def __init__(
+        self, model: Any, env: EnvSource, n_streams: int, check_wrappers: bool, in_place: bool = False
+    ):
         super().__init__()
+        #: The env steps that went into finding out which envs can be played.
+        self.trial_steps = 0
+        self._in_place, self._on_copies = in_place, False
         self.model, self.training_env = model, getattr(model, "env", None)
+        #: What plays: the model, until it is given an agent in its place.
+        self.player = model
         self._is_training_env = env is None or overlaps(env, self.training_env)
         with ExitStack() as built:
             self._given = self._open(self.training_env if self._is_training_env else env, n_streams, built)
             self._base, size = layers(self._given)[-1], self._given.num_envs
             # A custom Vec wrapper has room for its own number of envs.
-            is_fixed = unprocessed(self._given) is not self._base
+            is_fixed = in_place or unprocessed(self._given) is not self._base
             step = size if is_fixed or not self._is_training_env else 1
             self.n_streams = math.ceil(n_streams / step) * step
             self._size = size if is_fixed else self.n_streams
@@ -69,7 +77,7 @@ class Stage(ExitStack):
                 check_same_wrappers(self._given, self.training_env)
             self._agent()  # to refuse other spaces before any step
             self._copier = built.enter_context(Copier(self._base, may_rebuild=self._is_training_env))
-            if self._choose_envs(is_built=not isinstance(env, gym.Env | VecEnv | None)):
+            if not in_place and self._choose_envs(is_built=not isinstance(env, gym.Env | VecEnv | None)):
                 self._play_singly(built, is_possible=size == 1 or not is_fixed)
             self.push(built.pop_all())
 
@@ -108,13 +116,18 @@ class Stage(ExitStack):
                     if self._is_training_env:
                         raise
                     self._on_copies = False
-                if self._on_copies and (shared := share_state(pair)):
+                if self._on_copies and (shared := self._share_state(pair)):
                     cleanup.pop_all()  # closing a copy could close the original's simulator
             # Given envs may each have a simulator of their own, which only their copies share.
             self._on_copies &= self._is_training_env or not shared
         if not self._on_copies and size > 1 and isinstance(self._base, DummyVecEnv | SubprocVecEnv):
             with ExitStack() as cleanup:
-                shared = share_state(self._probed([0, 1], cleanup))
+                shared = self._share_state(self._probed([0, 1], cleanup))
+        return shared
+
+    def _share_state(self, pair: VecEnv) -> bool:
+        shared, steps = share_state(pair)
+        self.trial_steps += steps
         return shared
 
     def _play_singly(self, built: ExitStack, is_possible: bool) -> None:
@@ -129,10 +142,14 @@ class Stage(ExitStack):
         if not (is_possible and is_local):
             raise SharedStateError(_SHARED)
 
+    def preprocessing(self) -> Preprocessing:
+        """All that lies between the envs and the model's network today."""
+        return preprocessing_for(self.player, self._given)
+
     def _agent(self) -> tuple[Agent, Preprocessing]:
         """Today's agent for the envs beneath the stock Vec wrappers, and all of its preprocessing."""
-        steps = preprocessing_for(self.model, self._given)
-        agent = self.model if isinstance(self.model, Agent) else Agent(self.model, Preprocessing())
+        steps = self.preprocessing()
+        agent = self.player if isinstance(self.player, Agent) else Agent(self.player, Preprocessing())
         return agent.for_env(unprocessed(self._given), steps), steps
 
     def _probed(
@@ -161,4 +178,5 @@ class Stage(ExitStack):
         with ExitStack() as cleanup:
             indices = [index % self._base.num_envs for index in range(self._size)]
             base = self._probed(indices, cleanup, agent.finite_horizon, lift_limits)
-            yield agent, rewrap(base, unprocessed(self._given), steps, self._is_training_env), steps
+            is_in_use = self._is_training_env and not self._in_place
+            yield agent, rewrap(base, unprocessed(self._given), steps, is_in_use), steps

@@ -6,6 +6,9 @@ import zlib
 from sb3_double_dueling.common.trees import leaves
 from sb3_double_dueling.gap.playing import Step
 
+#: By default, a return counts as known once later rewards are discounted to this share of themselves.
+TOLERANCE = 1e-3
+
 
 class Stream:
     """
@@ -18,7 +21,7 @@ class Stream:
     :param max_steps: The most steps that it takes
     """
 
-    def __init__(self, n_states: int, horizon: float, max_steps: int):
+    def __init__(self, n_states: float, horizon: float, max_steps: float = math.inf):
         self.n_states, self.horizon, self.max_steps = n_states, horizon, max_steps
         self.predictions: list[float] = []
         self.rewards: list[float] = []

@@ -37,27 +37,29 @@ def random_play(venv: VecEnv, index: int) -> Iterator[list[np.ndarray]]:
             observation, info = call("reset")
 
 
-def share_state(venv: VecEnv) -> bool:
-    """Whether stepping the second env changes what the first does. Both need a reset afterwards.
+def share_state(venv: VecEnv) -> tuple[bool, int]:
+    """Whether stepping the second env changes what the first does, and how many steps that took to see.
 
     The first plays alone, and in turn with the second. They share state if some number that it returns
     is always lower in one kind of trial than in the other. A seeded env that shares nothing takes one round.
+    Both need a reset afterwards.
     """
     order = np.random.default_rng(0)  # so that an env which alternates between episodes shows no pattern
     trials: dict[bool, list[np.ndarray]] = {False: [], True: []}
     for round_ in range(_ROUNDS):
+        steps = 3 * (_STEPS - 1) * (round_ + 1)
         for together in (False, True) if round_ == 0 or order.random() < 0.5 else (True, False):
             try:
                 trials[together].append(_play_first(venv, together))
             except Exception:
                 if together:
-                    return True
+                    return True, steps
                 raise
         alone, in_turn = trials[False], trials[True]
         apart = (np.max(alone, 0) < np.min(in_turn, 0)) | (np.min(alone, 0) > np.max(in_turn, 0))
         if not apart.any():
-            return False
-    return True
+            return False, steps
+    return True, steps
 
 
 def _play_first(venv: VecEnv, together: bool) -> np.ndarray:

@@ -150,7 +150,7 @@ def test_the_model_is_kept_if_the_last_measurement_fails(capsys, monkeypatch):
     def fail(*args, **kwargs):
         raise ValueError("the env broke")
 
-    monkeypatch.setattr("sb3_double_dueling.gap.callback.measure", fail)
+    monkeypatch.setattr("sb3_double_dueling.evaluation.keeper.play_episodes", fail)
     with pytest.raises(ValueError, match="the env broke"):
         cli(f"train MaxBiasMDP-v0 {QUICK}")
     assert "model.zip" in capsys.readouterr().out
@@ -228,6 +228,7 @@ def test_a_killed_run_resumes_from_its_periodic_checkpoint(capsys):
     saved = Path("runs/DrugDosing-v0_1/model.zip")
     expected = load_model(saved).policy.parameters_to_vector()
     saved.unlink()
+    Path("runs/DrugDosing-v0_1/checkpoints/checkpoint_200_steps.ckpt").unlink()
     assert cli("train --resume --no-progress --no-gif") == 0
     assert "at step 180" in capsys.readouterr().out
     np.testing.assert_array_equal(load_model(saved).policy.parameters_to_vector(), expected)
@@ -245,14 +246,13 @@ def test_the_model_file_alone_rebuilds_its_env():
         assert agent.step(obs)[1] == pytest.approx(model.q_values(obs)) and agent.action_space.n == 3
 
 
-@pytest.mark.parametrize(
-    ("model_class", "value", "verdict"), [(DQN, 5.0, "overestimates"), (QRDQN, -5.0, "underestimates")]
-)
-def test_gap_judges_stock_files_and_keeps_older_plots(model_class, value, verdict, capsys):
+@pytest.mark.parametrize(("model_class", "value", "sign"), [(DQN, 5.0, "+"), (QRDQN, -5.0, "-")])
+def test_gap_judges_stock_files_and_keeps_older_plots(model_class, value, sign, capsys):
     fix_q_values(model_class("MlpPolicy", "DrugDosing-v0", gamma=0.5), [value] * 3).save("stock.zip")
     Path("stock_gap.png").write_text("mine")
     assert cli("gap stock.zip DrugDosing-v0 --n-streams 20 --n-states 5") == 0
-    assert re.search(f"{verdict}.*100 states of 20 streams", capsys.readouterr().out, re.DOTALL)
+    expected = rf"interval \{sign}\S+ to \{sign}.*100 states of 20 streams.*\n\n.*0 updates"
+    assert re.search(expected, capsys.readouterr().out, re.DOTALL)
     assert Path("stock_gap.png").read_text() == "mine"
     with Image.open("stock_gap_2.png") as plot:
         assert plot.format == "PNG"

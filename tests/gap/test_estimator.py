@@ -141,7 +141,7 @@ def test_an_env_that_fails_past_its_limit_keeps_the_limit():
     model = known_model(TimeLimit(Endless([1] * 50), 50), constant(2, 0), gamma=0.5)
     result = measure_prediction_gap(model, n_streams=2, n_states=50)
     assert (result.gap, result.score) == pytest.approx((0, 50))
-    assert "cannot be lifted" in result.summary()
+    assert "was not lifted" in result.summary()
     with pytest.raises(IndexError):
         measure_prediction_gap(known_model(TimeLimit(Endless([1] * 5), 50), constant(2, 0)))
 
