@@ -46,7 +46,8 @@ def test_train_uses_our_class_and_preset_and_enjoy_plays_it(algo, model_class, e
     assert main(["zoo", "train", "--algo", algo, "--env", env_id, *QUICK]) == 0
     model = model_class.load(next(tmp_path.glob(f"logs/{algo}/*/*.zip")))
     assert (model.double, model.dueling, model.num_timesteps) == (True, True, 64)
-    assert model.lr_schedule(1) == load_config(env_id, algo=algo).hyperparams.get("learning_rate", 1e-4)
+    rate = load_config(env_id, algo=algo).resolved().hyperparams["learning_rate"]
+    assert model.lr_schedule(1) == float(str(rate).removeprefix("lin_"))
 
     assert (
         main(["zoo", "enjoy", "--algo", algo, "--env", env_id, "-f", "logs", "--no-render", "-n", "400"]) == 0

@@ -6,6 +6,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import spaces
 from sb3_contrib.qrdqn.policies import QRDQNPolicy
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
@@ -35,7 +37,8 @@ def adapted_env(env: GymEnv | str) -> GymEnv:
     """As :func:`checked_env`, but with the spaces adapted where that is needed."""
     env = make_env(env, render_if_possible=True) if isinstance(env, str) else env
     if isinstance(env, gym.Env) and hasattr(env, "observation_space") and hasattr(env, "action_space"):
-        env = adapted(env)
+        if adapted_spaces(env.observation_space, env.action_space):
+            env = adapted(monitored(env))  # in the order of `train`, whose checkpoints it must fit
     elif isinstance(env, VecEnv) and adapted_spaces(env.observation_space, env.action_space):
         if type(env) is not DummyVecEnv:
             raise ValueError(
@@ -44,6 +47,11 @@ def adapted_env(env: GymEnv | str) -> GymEnv:
             )
         env = DummyVecEnv([partial(adapted, inner) for inner in env.envs])
     return checked_env(env)
+
+
+def monitored(env: gym.Env) -> gym.Env:
+    """``env`` with one ``Monitor``. A second would replace the scores that the first took further in."""
+    return env if is_wrapped(env, Monitor) else Monitor(env)
 
 
 def checked_env(env: GymEnv | str) -> GymEnv:

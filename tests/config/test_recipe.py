@@ -19,7 +19,7 @@ from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, SmallCNN
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.presets.recipe import MAX_BUFFER_BYTES, VECTORS
-from tests.helpers import Counter, Sampled, assert_same_weights, image, masked_env
+from tests.helpers import Counter, Masked, Sampled, assert_same_weights, image, masked_env
 
 QUICK = {"n_timesteps": 64, "learning_starts": 32, "batch_size": 8, "verbose": 0, "compile": False}
 
@@ -123,19 +123,14 @@ def test_a_grid_in_a_dict_gets_a_cnn_and_its_neighbours_are_scaled():
     assert isinstance(net.features_extractor.extractors["grid"], SmallCNN) and net.scaler.keys == ["fuel"]
 
 
-class MaskedByInfo(gym.Wrapper):
-    def __init__(self):
-        super().__init__(gym.Env())
-        self.inner = masked_env()
-        self.observation_space, self.action_space = self.inner.observation_space, self.inner.action_space
+class MaskedByInfo(Masked):
+    action_masks = property()  # which hasattr does not find
 
     def reset(self, **kwargs):
-        obs, _ = self.inner.reset(**kwargs)
-        return obs, {"action_mask": obs > 0}
+        return super().reset(**kwargs)[0], {"action_mask": self.mask}
 
     def step(self, action):
-        obs, *middle, _ = self.inner.step(action)
-        return obs, *middle, {"action_mask": obs > 0}
+        return *super().step(action)[:4], {"action_mask": self.mask}
 
 
 def test_masks_are_switched_on_where_the_env_has_them():
