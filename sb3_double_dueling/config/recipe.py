@@ -49,7 +49,7 @@ def completed(given: Mapping[str, Any], algo: str, env: Traits) -> dict[str, Any
     given = {key: value for key, value in given.items() if key != "recipe"}
     arguments, numbers = model_arguments(algo, given), _NUMBERS[_kind(env)]
     length = int(given.get("n_timesteps") or numbers["n_timesteps"])
-    chosen = numbers | paced(numbers, env.n_envs) | {"action_masking": env.has_masks}
+    chosen: dict[str, Any] = numbers | paced(numbers, env.n_envs) | {"action_masking": env.has_masks}
     for key in ("learning_starts", "target_update_interval"):
         chosen[key] = math.ceil(numbers[key] * math.sqrt(length / numbers["n_timesteps"]))
     chosen["buffer_size"] = _buffer_size(length, env.observation_space)
