@@ -29,8 +29,8 @@ def from_preset(cls: type, env: Env, preset: Preset, seed: int | None, overrides
     own = parameters(cls).keys() - parameters(import_object(ALGOS[algo])).keys()  # a subclass's arguments
     extra = {key: overrides.pop(key) for key in own & overrides.keys()}
     spec = find_spec(env) if isinstance(env, str) else env.spec if isinstance(env, gym.Env) else None
-    maker: str | Callable  # a Config is never asked to make an env that it was given
-    maker, made = (env, None) if isinstance(env, str) or callable(env) else (lambda: env, _as_vec_env(env))
+    made = None if isinstance(env, str) or callable(env) else _as_vec_env(env)
+    maker: Any = (lambda: env) if made else env  # the Config is never asked to make an env that was given
     # An object may be wrapped in any way, so its id's entry need not fit it.
     entry, meant_for, source = find_entry(RECIPE if made and preset is None else preset, spec, algo)
     if meant_for not in (None, algo):
