@@ -15,10 +15,12 @@ from torch import nn
 
 import sb3_double_dueling
 from sb3_double_dueling import td
+from sb3_double_dueling.backends.inference import Inference
 from sb3_double_dueling.common.files import PathOrFile, atomic_write
 from sb3_double_dueling.common.trees import Arrays, Tensors, by_key, for_each, from_keys, leaves
 from sb3_double_dueling.envs.adapting import Adapter
 from sb3_double_dueling.training.masks import as_masks
+from sb3_double_dueling.training.outputs import check_discrete_parts
 from sb3_double_dueling.training.preprocessing import Preprocessing
 
 #: For each shape that a raw observation may have: whether to transpose it, and the axis to stack it on.
@@ -43,7 +45,7 @@ class Agent(nn.Module):
         self.device = th.device("cpu") if model.device.type == "mps" else model.device  # it has no float64
         self.action_space = cast(gym.spaces.Discrete, model.action_space)
         self.adapter = Adapter.of(self.action_space)
-        self.gamma = model.gamma
+        self.gamma, self._compile = model.gamma, getattr(model, "compile", "auto")
         self.dueling: bool = getattr(model, "dueling", False)
         self.action_masking: bool = getattr(model, "action_masking", False)
         #: Whether Q takes a truncation for the end of the return.
@@ -69,7 +71,7 @@ class Agent(nn.Module):
         return other
 
     def _configure(self, steps: Preprocessing) -> None:
-        self.preprocessing = steps
+        self.preprocessing, self._inference = steps, Inference()
         self._layouts = {key: _layouts(key, space, steps) for key, space in self.inputs.items()}
         self._statistics: dict[str, tuple[th.Tensor, th.Tensor, float]] = {}
         if (normalizer := steps.normalizer()) is not None and normalizer.norm_obs:
@@ -113,7 +115,7 @@ class Agent(nn.Module):
 
     def reset(self) -> None:
         """Forget the frames so far. Call it when an episode starts."""
-        self._state: Tensors | None = None
+        self._state: Arrays | None = None
 
     def act(self, obs: Any, mask: Any = None) -> int | np.ndarray:
         """The best legal action for one observation, as the env gave it: an int if the env's is Discrete.
@@ -122,9 +124,6 @@ class Agent(nn.Module):
         """
         obs = self.adapter.observation(obs)
         batch = {key: np.asarray(part)[None] for key, part in self._parts(obs).items()}
-        for key, space in self.inputs.items():
-            if isinstance(space, gym.spaces.Discrete) and not 0 <= batch[key].max() - space.start < space.n:
-                raise ValueError(f"The observation {obs!r} is not in {space}.")
         return self.adapter.env_actions(int(self._step(batch, self.adapter.masks(mask))[0][0]))
 
     def step(
@@ -141,19 +140,24 @@ class Agent(nn.Module):
             frames[np.asarray(starts, bool)] = 0
         return self._step(self._parts(observations), masks)
 
-    @th.no_grad()
     def _step(self, observations: dict[str, np.ndarray], masks: Any) -> tuple[np.ndarray, np.ndarray]:
         parts = {}
         for key, part in observations.items():
-            # A copy in the space's own type, as a VecEnv makes it.
-            parts[key] = th.from_numpy(np.array(part, self.inputs[key].dtype, order="C")).to(self.device)
-            self._check_shape(key, tuple(parts[key].shape[1:]))
+            parts[key] = np.asarray(part, self.inputs[key].dtype)  # as a VecEnv makes it
+            self._check_shape(key, parts[key].shape[1:])
+        check_discrete_parts(observations, self.inputs)
         masks = as_masks(masks, len(parts[key]), int(self.action_space.n), self.action_masking)
-        mask = None if masks is None else th.as_tensor(masks, device=self.device)
-        actions, q_values, state = self.forward(from_keys(parts), mask, self._state)
-        if self.preprocessing.n_stack > 1:
-            self._state = state
-        return actions.numpy(force=True), q_values.numpy(force=True)
+        name, arguments = f"{masks is None} {self._state is None}", (from_keys(parts), masks, self._state)
+        actions, q_values, *frames = self._inference(
+            self.network, self._compile, name, self._outputs, *arguments
+        )
+        if frames:
+            self._state = from_keys(dict(zip(parts, frames, strict=True)))
+        return actions, q_values
+
+    def _outputs(self, obs: Tensors, mask: th.Tensor | None, state: Tensors | None) -> list[th.Tensor]:
+        actions, q_values, frames = self.forward(obs, mask, state)
+        return [actions, q_values, *leaves(frames if self.preprocessing.n_stack > 1 else None)]
 
     def _parts(self, obs: Any) -> dict[str, Any]:
         """The parts that the network takes, of an observation or of its space."""

@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_double_dueling import DoubleDuelingDQN, td
+from sb3_double_dueling.common.trees import for_each
 
 SMALL = {"learning_starts": 20, "batch_size": 8, "buffer_size": 500, "target_update_interval": 30, "seed": 0}
 
@@ -115,3 +116,8 @@ def documented(page, name):
         ast.unparse(next(node for node in ast.parse(code).body if isinstance(node, ast.ClassDef))), namespace
     )
     return namespace[name]
+
+
+def drawn(buffer, size):
+    """A uniform batch of tensors."""
+    return td.Batch(*(for_each(th.from_numpy, part) for part in next(buffer.uniform_batches(1, size))))

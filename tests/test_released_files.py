@@ -15,6 +15,7 @@ from sb3_double_dueling import load_model
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.policies import MlpPolicy
+from tests.helpers import drawn
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -89,7 +90,7 @@ def test_a_version_1_buffer_gains_the_masks_that_it_implies():
     is_first[buffer.pos] = True  # the step before the oldest one is gone
     assert buffer.full and 0 < is_first.mean() < 0.5
     assert np.array_equal(buffer.masks, (buffer.observations == 1) & ~is_first[..., None])
-    assert next(buffer.uniform_batches(1, 64)).masks.any(dim=1).all()
+    assert drawn(buffer, 64).masks.any(dim=1).all()
 
 
 def test_policy_saved_alone():

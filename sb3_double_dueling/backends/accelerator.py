@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -20,6 +20,8 @@ Program = Callable[[Sequence[Any]], list[Any]]
 #: A model may capture this often, and once more per CALLS_PER_CAPTURE calls.
 FREE_CAPTURES = 32
 CALLS_PER_CAPTURE = 1_000
+#: A function keeps its captures for this many shapes of arguments.
+MOST_LAYOUTS = 32
 #: The thread of each run that is under way.
 _TRAINING: list[int] = []
 _CAPTURING = threading.RLock()
@@ -81,14 +83,13 @@ class Accelerator:
     def start(self, snapshot: Snapshot) -> None:
         """Drop all captures, and make new ones for these modules."""
         self.snapshot, self._obstacle = snapshot, snapshot.obstacle()
-        self._programs: dict[Hashable, Program | None] = {}
+        self._programs: dict[str, list[tuple[list[Any], Program | None]]] = {}
         #: Why a function is not captured, by its name.
         self.failures: dict[str, str] = {}
 
     def run(
         self,
         name: str,
-        variant: Hashable,
         function: Callable[..., list[th.Tensor]],
         arguments: Sequence[Any],
         state: list[th.Tensor],
@@ -96,21 +97,24 @@ class Accelerator:
     ) -> list[Any] | None:
         """The outputs of the captured call, which the next overwrites, or None if there is no capture.
 
-        :param variant: Together with the name and the snapshot, says what ``function`` computes.
+        :param name: Together with the snapshot, says what ``function`` computes.
         :param arguments: Each is an array or a tensor, a dict of them, or None. ``function`` gets tensors.
         :param state: All the other tensors that it uses. The first is on the device to run on.
         :param read_at_once: Whether the caller reads the outputs straight away, on the CPU.
         """
         self._calls += 1
         inputs = leaves(*arguments)
-        key = (name, variant, *map(_LAYOUT, inputs))
-        if (program := self._programs.get(key)) is None and key not in self._programs:
-            try:
-                program = self._capture(function, arguments, state, read_at_once)
-                self.failures.pop(name, None)
-            except Exception as error:  # tracers and drivers fail in many ways; eager always works
-                self._fall_back(name, error)
-            self._programs[key] = program
+        layout = [*map(_LAYOUT, inputs)]
+        for known, program in self._programs.get(name, ()):  # comparing is quicker than hashing
+            if known == layout:
+                return program and program(inputs)
+        try:
+            program = self._capture(function, arguments, state, read_at_once)
+            self.failures.pop(name, None)
+        except Exception as error:  # tracers and drivers fail in many ways; eager always works
+            program = None
+            self._fall_back(name, error)
+        self._programs[name] = [(layout, program), *self._programs.get(name, ())][:MOST_LAYOUTS]
         return program and program(inputs)
 
     def _capture(

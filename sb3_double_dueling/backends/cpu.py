@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch as th
@@ -49,20 +50,22 @@ class Session:
         options.log_severity_level = 4  # errors are raised
         options.add_session_config_entry("session.force_spinning_stop", "1")  # torch has threads of its own
         session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
-        self._run, self._binding, self._written = session.run_with_iobinding, session.io_binding(), outputs
+        binding, self._written = session.io_binding(), outputs
         for bind, values, tensors in [
-            (self._binding.bind_input, inputs, self._inputs),
-            (self._binding.bind_output, results, outputs),
+            (binding.bind_input, inputs, self._inputs),
+            (binding.bind_output, results, outputs),
         ]:
             for value, tensor in zip(values, tensors, strict=True):
                 bind(value.name, "cpu", 0, TYPES[value.dtype], value.shape, tensor.data_ptr())
+        # The public method's checks take a quarter as long as a small net's pass.
+        self._run = partial(session._sess.run_with_iobinding, binding._iobinding, None)
 
     def __call__(self, arguments: Sequence[np.ndarray | th.Tensor]) -> list[np.ndarray]:
-        for staged, argument in zip(self._arguments, arguments, strict=True):
-            staged[...] = argument
+        for index, staged in enumerate(self._arguments):
+            staged[...] = arguments[index]
         for draw in self._draws:
             draw()
-        self._run(self._binding)
+        self._run()
         for old, new in self._copies:
             old[...] = new
         return self._outputs

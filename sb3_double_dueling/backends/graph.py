@@ -48,7 +48,7 @@ class Graph:
     def __init__(self) -> None:
         #: The memory that each input is read from.
         self.inputs: dict[Value, th.Tensor] = {}
-        self._constants: dict[Value, bytes] = {}
+        self._constants: dict[Value, np.ndarray] = {}
         self._nodes: dict[Value, Node] = {}
         self._further: dict[Value, dict[int, Value]] = {}
         self._known: dict[Hashable, Value] = {}
@@ -65,8 +65,8 @@ class Graph:
 
     def constant(self, data: Any, dtype: th.dtype = th.int64) -> Value:
         tensor = th.as_tensor(data, dtype=dtype).detach()
-        content = tensor.numpy().tobytes() if dtype in TYPES else b""
-        value = self._value((content, tensor.shape, dtype), tensor.shape, dtype)
+        content = tensor.numpy().copy()
+        value = self._value((content.tobytes(), tensor.shape, dtype), tensor.shape, dtype)
         self._constants[value] = content
         return value
 
@@ -89,11 +89,17 @@ class Graph:
         node = self._nodes.get(value)
         return node.inputs[0] if node and node.kind == kind else value
 
+    def as_made(self, value: Value) -> Value:
+        """The same elements, in the shape that needs no further node."""
+        return self._source(value, "Reshape")
+
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
-        if (value := self._source(value, "Reshape")).shape == tuple(shape):
+        if (value := self.as_made(value)).shape == tuple(shape):
             return value
         if value in self.inputs:
             return self.input(self.inputs[value].view(shape))
+        if value in self._constants:
+            return self.constant(self._constants[value].reshape(shape), value.dtype)
         return self.add("Reshape", [value, self.constant(shape)], shape, value.dtype)
 
     def expand(self, value: Value, shape: Sequence[int]) -> Value:
@@ -146,7 +152,7 @@ class Graph:
                 nodes.append(dict(op_type=node.kind, attribute=attributes, **names))
         inputs = [value for value in self.inputs if value in needed]
         constants = [
-            dict(name=value.name, dims=value.shape, data_type=TYPES[value.dtype], raw_data=content)
+            dict(name=value.name, dims=value.shape, data_type=TYPES[value.dtype], raw_data=content.tobytes())
             for value, content in self._constants.items()
             if value in needed
         ]

@@ -54,7 +54,7 @@ class Memory:
             min(size, 1) if stride == 0 else size for size, stride in zip(tensor.shape, strides, strict=True)
         ]
         if self.varies(tensor):
-            value = graph.cast(graph.reshape(self._view(tensor, shape), shape), dtype or tensor.dtype)
+            value = graph.reshape(graph.cast(self._view(tensor, shape), dtype or tensor.dtype), shape)
         else:
             value = graph.constant(tensor.as_strided(shape, strides), dtype or tensor.dtype)
         return graph.expand(value, tensor.shape) if expand else value
@@ -67,11 +67,10 @@ class Memory:
         offset, axes = int(tensor.storage_offset()), [axis for axis, size in enumerate(shape) if size > 1]
         if tensor.as_strided(shape, tensor.stride()).is_contiguous():
             size = math.prod(shape)
-            return (
-                value
-                if size == len(storage)
-                else graph.slice(graph.reshape(value, storage.shape), [offset], [size])
-            )
+            if size == len(storage):
+                return value
+            row = value if value.shape[-1] == len(storage) else graph.reshape(value, storage.shape)
+            return graph.slice(row, [0] * (len(row.shape) - 1) + [offset], [*row.shape[:-1], size])
         # Most views are a block of some array that fills the storage, with its axes in another order.
         ordered = sorted(axes, key=tensor.stride, reverse=True)
         steps, sizes = [len(storage), *map(tensor.stride, ordered)], [shape[axis] for axis in ordered]
@@ -100,4 +99,4 @@ class Memory:
                 graph.reshape(value, [tensor.numel()]),
             ]
             value = graph.add("ScatterElements", parts, storage.shape, tensor.dtype)
-        self._contents[_address(tensor)] = storage, value
+        self._contents[_address(tensor)] = storage, graph.as_made(value)

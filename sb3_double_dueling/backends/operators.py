@@ -36,13 +36,17 @@ class Call:
         return self.graph.constant(operand, dtype or self.dtype)
 
     def broadcasting(self, kind: str, *inputs: Value) -> Value:
+        """An elementwise node. Its result may be in another shape than ``out``."""
         graph, shape = self.graph, np.broadcast_shapes(*(value.shape for value in inputs))
+        if math.prod(shape) < math.prod(self.shape):
+            return graph.expand(graph.add(kind, inputs, shape, self.dtype), self.shape)
+        full = [graph.as_made(value).shape for value in inputs if value.shape]
         if shape[-1:] == (1,) and math.prod(shape) > FEW_ELEMENTS:
-            inputs = tuple(graph.reshape(value, value.shape[:-1]) for value in inputs)
-            result = graph.reshape(graph.add(kind, inputs, shape[:-1], self.dtype), shape)
-        else:
-            result = graph.add(kind, inputs, shape, self.dtype)
-        return graph.expand(result, self.shape)
+            inputs, shape = tuple(graph.reshape(value, value.shape[:-1]) for value in inputs), shape[:-1]
+        elif full and all(math.prod(part) == math.prod(shape) for part in full):  # any shape will do
+            shape = max(full, key=full.count)
+            inputs = tuple(graph.reshape(value, shape) if value.shape else value for value in inputs)
+        return graph.add(kind, inputs, shape, self.dtype)
 
 
 def _elementwise(kind: str, call: Call, *operands: Operand) -> Value:
@@ -166,7 +170,7 @@ NODES: dict[str, Callable[..., Any]] = {
     "where": lambda call, test, *sides: call.broadcasting(
         "Where", call.operand(test, th.bool), *map(call.operand, sides)
     ),
-    "clamp": lambda call, *operands: call.node("Clip", *map(call.operand, operands)),
+    "clamp": lambda call, *operands: call.broadcasting("Clip", *map(call.operand, operands)),
     "gelu": lambda call, x, approximate="none": call.node(
         "Gelu", call.read(x), approximate=approximate.encode()
     ),
@@ -245,6 +249,15 @@ def _replaced(view: Callable, base: th.Tensor, source: th.Tensor, *args: Any) ->
     return result
 
 
+def _smooth_l1(left: th.Tensor, right: th.Tensor, reduction: int = 1, beta: float = 1.0) -> Any:
+    slope = (left - right).clamp(-1, 1)
+    return NotImplemented if (reduction, beta) != (0, 1) else slope * (left - right - 0.5 * slope)
+
+
+def _smooth_l1_backward(gradient: th.Tensor, left: th.Tensor, right: th.Tensor, *options: float) -> Any:
+    return NotImplemented if options != (0, 1) else gradient * (left - right).clamp(-1, 1)
+
+
 REWRITES: dict[str, Callable[..., Any]] = {
     "add": partial(_scaled, th.add),
     "sub": partial(_scaled, th.sub),
@@ -269,6 +282,8 @@ REWRITES: dict[str, Callable[..., Any]] = {
         _variance(x, axes, **options),
         x.mean(axes, options.get("keepdim", False)),
     ),
-    # ONNX Runtime's Where is several times slower than a product.
+    # ONNX Runtime's Where is slow, and torch's decompositions of these would use it.
+    "smooth_l1_loss": _smooth_l1,
+    "smooth_l1_loss_backward": _smooth_l1_backward,
     "threshold_backward": lambda gradient, x, threshold: gradient * (x > threshold),
 }

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_double_dueling.common.trees import for_each
-from sb3_double_dueling.replay.buffer import TransitionBuffer
+from sb3_double_dueling.replay.buffer import Sample, TransitionBuffer
 from sb3_double_dueling.td import Batch
 
 #: SB3's own buffers, all of whose work ours does.
@@ -30,7 +30,7 @@ def samples_natively(buffer: Any) -> bool:
 
 def batches(
     buffer: Any, count: int, batch_size: int, gamma: float, env: VecNormalize | None
-) -> Iterator[Batch]:
+) -> Iterator[Sample | Batch]:
     """``count`` batches from any buffer. ``gamma`` serves those that give no discounts of their own."""
     if samples_natively(buffer):
         return buffer.uniform_batches(count, batch_size, env)

@@ -1,7 +1,7 @@
 """The default replay buffer."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -16,10 +16,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_double_dueling.common.files import check_format_version
 from sb3_double_dueling.common.rng import GLOBAL
 from sb3_double_dueling.common.rules import as_flags
-from sb3_double_dueling.common.trees import for_each
+from sb3_double_dueling.common.trees import Arrays, for_each
 from sb3_double_dueling.replay.priorities import PrioritizedSampler
 from sb3_double_dueling.replay.stores import FrameStore, make_store
-from sb3_double_dueling.td import Batch
+
+#: The fields of a ``td.Batch``, as arrays.
+Sample = tuple[Arrays | None, ...]
 
 FORMAT_VERSION = 2
 #: Uniform batches are gathered together up to this size, which shares out NumPy's cost per call.
@@ -51,11 +53,11 @@ def _read_masks(column: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.n
     return masks, unknown
 
 
-def _split(field: Any, size: int) -> Any:
+def _split(field: Arrays | None, count: int) -> Iterable[Arrays | None]:
     if isinstance(field, dict):
-        parts = zip(*(part.split(size) for part in field.values()), strict=True)
-        return (dict(zip(field, pieces, strict=True)) for pieces in parts)
-    return repeat(None) if field is None else field.split(size)
+        parts = zip(*(_split(part, count) for part in field.values()), strict=True)
+        return (dict(zip(field, pieces, strict=True)) for pieces in parts)  # type: ignore[arg-type]
+    return repeat(None) if field is None else field.reshape(count, -1, *field.shape[1:])
 
 
 class TransitionBuffer(ReplayBuffer):
@@ -127,7 +129,7 @@ class TransitionBuffer(ReplayBuffer):
         self.continues[row] = False
         self.actions[row].flat = action
         self.rewards[row] = reward
-        if np.count_nonzero(done):
+        if any(done.tolist()) if type(done) is np.ndarray and done.ndim == 1 else np.any(done):
             self.dones[row] = done
             self._open = self.dones[row] == 0
             truncated = [bool(info.get("TimeLimit.truncated")) for info in infos]
@@ -204,13 +206,13 @@ class TransitionBuffer(ReplayBuffer):
         sides = zip(*(store.read(slots, next_slots) for store in self._stores.values()), strict=True)
         return [dict(zip(self._stores, side, strict=True)) for side in sides]
 
-    def _tensors(self, slots: np.ndarray, next_slots: np.ndarray, env: VecNormalize | None) -> list[Any]:
+    def _observations(self, slots: np.ndarray, next_slots: np.ndarray, env: VecNormalize | None) -> list[Any]:
         pair = self.read(slots, next_slots)
-        if env is not None and env.norm_obs:
-            pair = map(env.normalize_obs, pair)
-        return [for_each(th.from_numpy, obs) for obs in pair]
+        return [*map(env.normalize_obs, pair)] if env is not None and env.norm_obs else pair
 
-    def _batch(self, slots: np.ndarray, env: VecNormalize | None, weights: np.ndarray | None = None) -> Batch:
+    def _batch(
+        self, slots: np.ndarray, env: VecNormalize | None, weights: np.ndarray | None = None
+    ) -> Sample:
         last, returns, powers = self._last_steps(slots, env)
         discounts = (self.dones.take(last) <= self.timeouts.take(last)) * powers
         masks = next_masks = None
@@ -220,15 +222,17 @@ class TransitionBuffer(ReplayBuffer):
             # Any guess at an unknown mask could bootstrap from an illegal action.
             usable = ~unknown | (discounts == 0)
             weights = usable.astype(np.float32) if weights is None else usable * weights
-        actions = self.actions.take(slots)
-        obs, next_obs = self._tensors(slots, last, env)
-        return Batch(
+        actions, first = self.actions.take(slots), int(self.action_space.start)
+        obs, next_obs = self._observations(slots, last, env)
+        return (
             obs,
-            th.from_numpy(actions - self.action_space.start if self.action_space.start else actions),
-            th.from_numpy(returns),
+            actions - first if first else actions,
+            returns,
             next_obs,
-            th.from_numpy(discounts),
-            *[None if part is None else th.from_numpy(part) for part in (weights, next_masks, masks)],
+            discounts,
+            weights,
+            next_masks,
+            masks,
         )
 
     def _n_filled(self) -> int:
@@ -242,8 +246,8 @@ class TransitionBuffer(ReplayBuffer):
         batch_size: int,
         env: VecNormalize | None = None,
         rng: np.random.RandomState = GLOBAL,
-    ) -> Iterator[Batch]:
-        """``count`` batches on the CPU. Do not add to the buffer before the last one."""
+    ) -> Iterator[Sample]:
+        """``count`` batches. Do not add to the buffer before the last one."""
         at_once = max(1, GATHER_BYTES // (batch_size * self._observation_bytes))
         for done in range(0, count, at_once):
             n_batches = min(at_once, count - done)
@@ -251,7 +255,7 @@ class TransitionBuffer(ReplayBuffer):
             if n_batches == 1:
                 yield gathered
             else:
-                yield from map(Batch, *(_split(part, batch_size) for part in gathered))
+                yield from zip(*(_split(part, n_batches) for part in gathered), strict=False)
 
     def prioritized_batch(
         self,
@@ -259,8 +263,8 @@ class TransitionBuffer(ReplayBuffer):
         beta: float,
         env: VecNormalize | None = None,
         rng: np.random.RandomState = GLOBAL,
-    ) -> tuple[Batch, np.ndarray]:
-        """A weighted batch on the CPU, and its slots for ``sampler.update``. Needs :meth:`prioritize`."""
+    ) -> tuple[Sample, np.ndarray]:
+        """A weighted batch, and its slots for ``sampler.update``. Needs :meth:`prioritize`."""
         assert self.sampler is not None
         slots, weights = self.sampler.sample(batch_size, beta, self._n_filled(), rng)
         return self._batch(slots, env, weights), slots
@@ -277,7 +281,7 @@ class TransitionBuffer(ReplayBuffer):
         columns = (self.actions.take(slots), terminated, returns, np.full_like(returns, powers))
         to_device = partial(th.as_tensor, device=self.device)
         actions, dones, rewards, discounts = (to_device(column[:, None]) for column in columns)
-        obs, next_obs = (for_each(to_device, part) for part in self._tensors(slots, last, env))
+        obs, next_obs = (for_each(to_device, part) for part in self._observations(slots, last, env))
         samples: Any = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return samples(obs, actions, next_obs, dones, rewards, discounts if self.n_steps > 1 else None)
 

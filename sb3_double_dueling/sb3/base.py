@@ -26,36 +26,43 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_double_dueling import td
 from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.backends import Backend, has_bfloat16, training_here
+from sb3_double_dueling.backends.inference import Inference
 from sb3_double_dueling.common.files import PathOrFile, open_to_load, open_to_save
 from sb3_double_dueling.common.rules import count, real
 from sb3_double_dueling.common.suggestions import check_names
-from sb3_double_dueling.common.trees import Arrays, leaves
+from sb3_double_dueling.common.trees import Arrays
 from sb3_double_dueling.envs.adapting import Adapter
 from sb3_double_dueling.networks import ValueNetwork
 from sb3_double_dueling.policies import COUNTERPARTS, is_greedy
-from sb3_double_dueling.replay import batches, end_episodes
-from sb3_double_dueling.sb3 import buffers, checks, saving
+from sb3_double_dueling.replay import end_episodes
+from sb3_double_dueling.sb3 import buffers, checks, predicting, saving
 from sb3_double_dueling.sb3.archive import Unreadable, opened, writing
 from sb3_double_dueling.sb3.env_state import EnvState
 from sb3_double_dueling.sb3.loop import Loop, start_counting
+from sb3_double_dueling.sb3.watching import WATCHED, Watched, Watcher
 from sb3_double_dueling.schedules import epsilon_at
 from sb3_double_dueling.training.collector import Collector, Step, fit_statistics
-from sb3_double_dueling.training.exploration import Exploration
-from sb3_double_dueling.training.learner import Learner, greedy, running_statistics
-from sb3_double_dueling.training.masks import as_masks
+from sb3_double_dueling.training.learner import Learner, running_statistics
 from sb3_double_dueling.training.outputs import NonFiniteError
 from sb3_double_dueling.training.preprocessing import Preprocessing
+from sb3_double_dueling.training.replaying import replay
 from sb3_double_dueling.training.settings import RULES, Settings
 from sb3_double_dueling.training.update import Structure
 
 Model = TypeVar("Model", bound="DoubleDuelingBase")
 
-_WATCHED = (*RULES, "replay_buffer", "objective")
 #: Attributes that are rebuilt on loading, or that the file holds in entries of their own.
 _NOT_SAVED = [
-    *("learner", "collector", "attachments", "lr_schedule", "batch_norm_stats", "batch_norm_stats_target"),
-    *("_loop", "_env_state", "_settings", "_is_dirty", "_sized_buffer", "_recorded", "_seeds_next_run"),
-    "_acts_directly",
+    *(
+        "learner",
+        "collector",
+        "watcher",
+        "attachments",
+        "lr_schedule",
+        "batch_norm_stats",
+        "batch_norm_stats_target",
+    ),
+    *("_loop", "_env_state", "_inference", "_recorded", "_seeds_next_run", "_acts_directly"),
 ]
 _TD = td.Objective()
 
@@ -66,16 +73,6 @@ def _collectors(field: str) -> Any:
         lambda model: getattr(model.collector.rollout, field),
         lambda model, value: setattr(model.collector.rollout, field, value),
     )
-
-
-class _Watched:
-    """An attribute that marks the settings dirty when it is set. Without ``__get__``, reading is free."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __set__(self, model: "DoubleDuelingBase", value: Any) -> None:
-        vars(model)[self.name], model._is_dirty = value, True
 
 
 class DoubleDuelingBase(OffPolicyAlgorithm):
@@ -98,7 +95,6 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     exploration_schedule: Any
     target_update_interval: int
     _n_calls: int
-    _is_dirty: bool
     #: How long ``learn`` runs unless it is told. A preset sets it.
     n_timesteps = 100_000
     #: Whether it was trained under that wrapper, and whether that scaled the last update's rewards.
@@ -114,7 +110,8 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
 
     def _initialize(self, stock_class: Any, arguments: dict[str, Any]) -> None:
         """Give the stock class's constructor its arguments, and keep the others as attributes."""
-        self.learner, self.collector, self._tb_log_name = Learner(), Collector(), type(self).__name__
+        self.learner, self.collector, self.watcher = Learner(), Collector(), Watcher()
+        self._inference, self._tb_log_name = Inference(), type(self).__name__
         #: Further entries of the model's file, by name.
         self.attachments: dict[str, bytes] = {}
         self._recorded = Preprocessing()  # by that file
@@ -163,50 +160,25 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def _setup_model(self) -> None:
         for name in {"_last_obs", "_last_original_obs"} & vars(self).keys():  # SB3's load writes to __dict__
             setattr(self, name, vars(self).pop(name))
-        self._settings = self._read_settings()
+        settings = self.watcher.start(self)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         checks.check_policy_class(self.policy_class, self._has_quantiles)
         if not (self.dueling or self.noisy):
             self.policy_class = COUNTERPARTS.get(self.policy_class, self.policy_class)
         both = self.observation_space, self.action_space
-        options = checks.policy_options(self.policy_class, self.policy_kwargs, self._settings, *both)
+        options = checks.policy_options(self.policy_class, self.policy_kwargs, settings, *both)
         rate = (lambda _: 0.0) if isinstance(self.learning_rate, Unreadable) else self.lr_schedule
         self.policy = self.policy_class(*both, rate, **options).to(self.device)
         self.policy.set_training_mode(False)
         self._create_aliases()  # type: ignore[attr-defined]
         self.batch_norm_stats, self.batch_norm_stats_target = map(running_statistics, self._nets())
-        self._sized_buffer: ReplayBuffer | None = None
-        self._is_dirty = True
         self._current_settings()
         if self.env is not None:
             self._follow_env()
 
-    def _read_settings(self) -> Settings:
-        settings = Settings(**{name: getattr(self, name) for name in RULES})
-        vars(self).update(vars(settings))
-        return settings
-
     def _current_settings(self) -> Settings:
-        """The settings, after checking and taking up any attribute that was set since the last call."""
-        if not self._is_dirty:
-            return self._settings
-        before, settings = self._settings, self._read_settings()
-        checks.check_settings(settings, self.objective, self.n_envs)
-        checks.check_network(self._nets()[0], settings, self.policy_class.__name__)
-        self._distance()
-        if settings.learning_rate != before.learning_rate:
-            self._setup_lr_schedule()
-        if settings.action_masking > before.action_masking:
-            self.collector.rollout.needs_reset = True  # a mask in an earlier step's info is gone
-        buffer = buffers.build(self) if self.replay_buffer is None else self.replay_buffer
-        if buffer is not None:
-            resize = settings.buffer_size != before.buffer_size and buffer is self._sized_buffer
-            self._sized_buffer = self.replay_buffer = buffers.fitted(buffer, settings, resize)
-        self._settings = settings
-        # A subclass's own property or default hides a change, so its settings are always read again.
-        self._is_dirty = not all(isinstance(getattr(type(self), name), _Watched) for name in _WATCHED)
-        return settings
+        return self.watcher.current(self)
 
     def _follow_env(self) -> EnvState:
         """Have the collector step the model's env, and give what follows that env's state."""
@@ -247,10 +219,6 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         """A frozen copy of the greedy policy, which takes raw observations and can be exported."""
         return Agent(self)
 
-    def _tensors(self, observation: Arrays) -> tuple[ValueNetwork, Any, bool]:
-        net, observation = self._nets()[0], Adapter.of(self.action_space).observation(observation)
-        return net.eval() if net.training else net, *self.policy.obs_to_tensor(observation)
-
     def predict(
         self,
         observation: Arrays,
@@ -264,22 +232,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         :param deterministic: Whether to play greedily, with neither epsilon nor noise.
         :param action_masks: True for each legal action. A model with ``action_masking`` needs them.
         """
-        net, tensors, is_batch = self._tensors(observation)
-        n_states, space = len(leaves(tensors)[0]), self.action_space
-        adapter = Adapter.of(space)
-        masks = as_masks(adapter.masks(action_masks), n_states, int(space.n), required=self.action_masking)
-
-        def choose() -> np.ndarray:
-            if masks is None and not is_greedy(self.policy, net):
-                seen = adapter.observation(observation)
-                return self.policy.predict(seen, deterministic=deterministic)[0].reshape(n_states)
-            legal = None if masks is None else th.as_tensor(masks, device=self.device)
-            columns = greedy(th.no_grad, net, self.noisy and not deterministic, tensors, legal)
-            return columns.numpy(force=True) + space.start
-
-        explore = partial(Exploration().choose, space, self.exploration_rate, choose, n_states, masks)
-        actions = adapter.env_actions(choose() if deterministic else explore())
-        return (actions if is_batch else actions.squeeze(axis=0)), state
+        return predicting.predict(self, self._inference, observation, deterministic, action_masks), state
 
     def q_values(self, observation: Arrays) -> np.ndarray:
         """The online network's Q-values, without noise. Column j is action ``action_space.start + j``.
@@ -287,10 +240,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         :param observation: One or a batch, as for :meth:`predict`.
         :return: Shape (actions,) or (batch, actions).
         """
-        net, tensors, is_batch = self._tensors(observation)
-        with th.no_grad():
-            values = td.expectation(td.as_values(net(tensors))).numpy(force=True)
-        return values if is_batch else values[0]
+        return predicting.q_values(self, observation)
 
     def value_and_advantage(self, observation: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """The two terms of a dueling network's Q: V, and A less its mean over the actions.
@@ -376,7 +326,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def _run(
         self: Model, steps: int, callback: MaybeCallback, log_interval: int | None, reset: bool, bar: bool
     ) -> Model:
-        self._is_dirty = True  # a write to __dict__ is not watched
+        self.watcher.is_dirty = True  # a write to __dict__ is not watched
         self._check_can_train()
         name = self._tb_log_name
         # Callbacks read the local variables of SB3's learn().
@@ -391,6 +341,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
                 total, callback = self._setup_learn(steps, callback, reset, name, bar)
                 callback.on_training_start(dict(seen, total_timesteps=total, callback=callback), globals())
                 self._prepare_learner()
+                buffers.direct(self.replay_buffer, self.watcher.settings)
                 loop.run(callback, log_interval)
                 self._follow_env().leave()
         self._report_updates()
@@ -414,7 +365,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             self._loop, self._acts_directly = None, False
 
     def _check_can_train(self) -> None:
-        for name in (*_WATCHED, "replay_buffer_class"):
+        for name in (*WATCHED, "replay_buffer_class"):
             if isinstance(value := getattr(self, name), Unreadable):
                 raise value.error()
         if self.trained_with_vec_normalize and self._vec_normalize_env is None:
@@ -471,13 +422,13 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        collector, settings, space = self.collector, self._settings, self.action_space
+        collector, settings, space = self.collector, self.watcher.settings, self.action_space
         obs: Any = collector.rollout.obs
         masks = collector.read_masks() if settings.action_masking else None
         epsilon = None if self.num_timesteps < learning_starts else self.exploration_rate
         explore, longest = collector.rollout.exploration.choose, settings.exploration_repeat
         if epsilon is None or self._acts_directly:
-            choose = partial(self.learner.act, obs, masks, space.start)
+            choose = partial(self.learner.act, obs, masks, int(space.start))
             actions = explore(space, epsilon, choose, n_envs, masks, longest)
         else:
             adapter = Adapter.of(space)
@@ -501,7 +452,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        collector, settings, result = self.collector, self._settings, (new_obs, reward, dones, infos)
+        collector, settings, result = self.collector, self.watcher.settings, (new_obs, reward, dones, infos)
         obs, pending = collector.rollout.obs, collector.rollout.pending
         if pending is None:  # a subclass stepped the env itself
             step = collector.observe(buffer_action, result, settings.action_masking)
@@ -516,7 +467,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self._current_progress_remaining = max(1.0 - num_timesteps / (total_timesteps or 1), 0.0)
 
     def _update_exploration_rate(self) -> None:
-        schedule: Any = self.exploration_schedule or self._settings.exploration_schedule
+        schedule: Any = self.exploration_schedule or self.watcher.settings.exploration_schedule
         self.exploration_rate = epsilon_at(schedule, self.num_timesteps, self._current_progress_remaining)
 
     def _on_step(self) -> None:
@@ -537,37 +488,40 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Sample ``gradient_steps`` batches from the replay buffer, and take a gradient step on each."""
-        learner, normalizer, optimizer = self.learner, self._vec_normalize_env, self.policy.optimizer
-        if self._loop is None:
+        learner, normalizer, loop = self.learner, self._vec_normalize_env, self._loop
+        if loop is None:
             vars(self).setdefault("_logger", Logger(None, []))
             self._check_can_train()
             learner.plan(self.device, gradient_steps)
-        self._report_updates()
-        if not (self._loop and self._loop.is_sealed):
+        if loop is None or not loop.is_sealed:
             self._prepare_learner()
-        settings, buffer = self._settings, self.replay_buffer
+            buffers.direct(self.replay_buffer, self.watcher.settings)
+        if learner.on_cpu:
+            learner.drop_metrics()
+        else:  # a GPU's are read later, when it has long finished
+            self._report_updates()
+        settings, buffer, optimizer, beta = (
+            self.watcher.settings,
+            self.replay_buffer,
+            self.policy.optimizer,
+            None,
+        )
         self._update_learning_rate(optimizer)
         if not 0 <= (rate := optimizer.param_groups[0]["lr"]) < math.inf:
             raise ValueError(f"The learning rate schedule gave {rate} at step {self.num_timesteps}. Fix it.")
         learner.set_scalars(rate, settings.max_grad_norm)
-        buffers.direct(buffer, settings)
         if not self._n_updates and (settings.normalize_observations or settings.normalize_rewards):
             fit_statistics(self._nets()[0].scaler, buffer, settings.gamma, normalizer)
-
         if settings.prioritized_replay:
-            beta = settings.beta(self._current_progress_remaining)
-            self.logger.record("train/priority_beta", beta)
-            for _ in range(gradient_steps):
-                batch, slots = buffer.prioritized_batch(batch_size, beta, normalizer)
-                buffer.sampler.update(slots, learner.update(batch).tolist())
-        else:
-            for batch in batches(buffer, gradient_steps, batch_size, settings.gamma, normalizer):
-                learner.update(batch)
+            self._logger.record(
+                "train/priority_beta", beta := settings.beta(self._current_progress_remaining)
+            )
 
+        replay(learner, buffer, gradient_steps, batch_size, settings.gamma, beta, normalizer)
         self._n_updates += gradient_steps
         self.learns_scaled_rewards = bool(normalizer and normalizer.norm_reward)
         self._logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        if self.device.type == "cpu":  # a GPU's are read later, when it has long finished
+        if learner.on_cpu and (loop is None or loop.is_watched or learner.has_skipped):
             self._report_updates()
 
     def _report_updates(self) -> None:
@@ -692,5 +646,5 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         return model
 
 
-for _name in _WATCHED:
-    setattr(DoubleDuelingBase, _name, _Watched(_name))
+for _name in WATCHED:
+    setattr(DoubleDuelingBase, _name, Watched(_name))

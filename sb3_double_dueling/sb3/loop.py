@@ -48,11 +48,13 @@ def start_counting(model: OffPolicyAlgorithm, steps: int, reset: bool, tb_log_na
     return model._total_timesteps
 
 
-def _runs_only_known_code(model: OffPolicyAlgorithm, env: VecEnv, callback: BaseCallback) -> bool:
-    envs = [layer for each in vars(layers(env)[-1]).get("envs", []) for layer in layers(each)]
-    parts = [model, callback, model.replay_buffer, *model.logger.output_formats, *layers(env), *envs]
+def _has_callback(callback: BaseCallback) -> bool:
+    return type(callback) is not ConvertCallback or callback.callback is not None
+
+
+def _is_known_code(parts: list[object]) -> bool:
     functions = [value for part in parts for value in vars(part).values() if callable(value)]
-    return type(callback) is ConvertCallback and all(map(is_known, parts + functions))
+    return all(map(is_known, parts + functions))
 
 
 class Loop:
@@ -66,7 +68,9 @@ class Loop:
         self._sample_action, self._store = model._sample_action, model._store_transition
         self._on_step = model._on_step
         self._patches, self._patched = ExitStack(), (0, False)
-        #: Whether none of the user's code runs between two updates, so that nothing can edit the networks.
+        #: Whether a callback or a subclass may look at the run between two steps.
+        self.is_watched = True
+        #: Whether not even an env or a schedule is the user's, so that nothing can edit the networks.
         self.is_sealed = False
 
     def close(self) -> None:
@@ -91,7 +95,12 @@ class Loop:
         model, total = self.model, self.model._total_timesteps
         assert model.env is not None and model.replay_buffer is not None
         self._step_in(model.env, self.settings().action_masking)
-        self.is_sealed = _runs_only_known_code(model, model.env, callback)
+        stack = layers(model.env)
+        stack += [layer for env in vars(stack[-1]).get("envs", []) for layer in layers(env)]
+        is_own = all(map(is_known, [model, model.train, model.collect_rollouts, self._store, self._on_step]))
+        self.is_watched = not is_own or _has_callback(callback)
+        parts = [model, model.replay_buffer, *model.logger.output_formats, *stack]
+        self.is_sealed = not self.is_watched and _is_known_code(parts)
         while model.num_timesteps < total or self.collector.rollout.steps:
             settings = self.settings()
             rollout = model.collect_rollouts(
@@ -140,15 +149,17 @@ class Loop:
     ) -> RolloutReturn:
         """Step the env and store what happens, until it is time to train or a callback says stop."""
         model, collector, go_on = self.model, self.collector, True
-        has_callback = type(callback) is not ConvertCallback or callback.callback is not None
+        has_callback = _has_callback(callback)
         if has_callback:  # it may read the local variables of SB3's loop
             seen: dict[str, Any] = dict(self=model, callback=callback, train_freq=train_freq)
             seen.update(replay_buffer=replay_buffer, action_noise=None)
             seen.update(learning_starts=learning_starts, log_interval=log_interval)
         own_env, n_envs, by_steps = model.env, env.num_envs, train_freq.unit is TrainFrequencyUnit.STEP
         self._step_in(env, masking := self.settings().action_masking)
-        self.finish_step(replay_buffer, log_interval)
-        callback.on_rollout_start()
+        if collector.rollout.pending:
+            self.finish_step(replay_buffer, log_interval)
+        if has_callback:
+            callback.on_rollout_start()
         rollout = collector.rollout
         while go_on and (rollout.steps if by_steps else rollout.episodes) < train_freq.frequency:
             if model.env is not own_env and model.env is not None:  # a callback called set_env
@@ -168,7 +179,8 @@ class Loop:
             rollout = collector.rollout
         result = RolloutReturn(rollout.steps * n_envs, rollout.episodes, continue_training=go_on)
         if go_on:
-            callback.on_rollout_end()
+            if has_callback:
+                callback.on_rollout_end()
             rollout.steps = rollout.episodes = 0
         return result
 
@@ -180,7 +192,9 @@ class Loop:
         needs_reset, rollout.needs_reset = rollout.needs_reset, True  # until it is stored
         try:
             model._update_info_buffer(step.infos, step.dones)
-            self._store(replay_buffer, *step[:5])
+            self._store(
+                replay_buffer, step.buffer_actions, step.new_obs, step.rewards, step.dones, step.infos
+            )
         finally:
             rollout.pending = None
         rollout.needs_reset = needs_reset

@@ -1,7 +1,9 @@
 """Adam as a pure function, which can be recorded or mapped, on a torch optimizer's own state."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch as th
 from torch.optim.adam import adam as torch_adam
 
@@ -71,6 +73,10 @@ class HeldAdam:
         for state, *views in zip(states, *self._views, strict=True):
             state.update(zip(("exp_avg", "exp_avg_sq", "step"), views, strict=True))
 
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return self.moments.steps.numpy()
+
     def counts_differ(self) -> bool:
         """Whether other code has reset some weights' counts of steps, which :class:`Adam` takes as equal."""
         return len(set(self.moments.steps.tolist())) > 1
@@ -85,7 +91,7 @@ class HeldAdam:
         options.update(amsgrad=False, maximize=False)
         tensors: Any = self._weights, gradients, means, squares, [], steps
         if directly and _KERNEL:
-            self.moments.steps.numpy()[:] += 1
+            self._counts.fill(self._counts.item(0) + 1)
             _KERNEL(*tensors, **options)
         else:
             torch_adam(*tensors, fused=True, decoupled_weight_decay=True, **options)

@@ -1,7 +1,7 @@
 """The owner of the weights, the target and the optimizer. It knows no env, logger or buffer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -42,6 +42,8 @@ class Learner:
         self._work_done = 0.0
         self._unread: list[Any] = []
         self._unused: list[str] = []
+        #: Whether an unread update is known to have been left out. A GPU's metrics alone may tell.
+        self.has_skipped = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Learner, (), {"pays": self.pays}  # a copy makes its own captures
@@ -52,7 +54,7 @@ class Learner:
         return Backend("eager", failure) if failure else self._backend
 
     def plan(self, device: th.device, n_updates: float, n_steps: float = 0) -> None:
-        """Decide whether capturing pays. Earlier work counts too, so a loop of short runs does at last."""
+        """Decide whether capturing pays. Earlier updates count too, so a loop of short runs does at last."""
         work = self._work_done + n_updates + n_steps / STEPS_PER_UPDATE_SAVED
         self.pays = work >= BREAK_EVEN and device.type in ("cpu", "cuda")
 
@@ -79,7 +81,7 @@ class Learner:
         online, self._optimizer = structure.online.eval(), optimizer
         online.zero_grad()  # or the optimizer would go on applying a frozen weight's last gradient
         self._device = next(online.parameters()).device
-        self._on_cpu = self._device.type == "cpu"
+        self.on_cpu = self._device.type == "cpu"
         self._weights: Weights = {name: w for name, w in online.named_parameters() if w.requires_grad}
         weights = list(self._weights.values())
         self._adam = adam = HeldAdam(optimizer, weights) if is_plain_adam(optimizer, weights) else None
@@ -117,12 +119,12 @@ class Learner:
 
         :param batch: The fields of a ``td.Batch``, as arrays or tensors.
         """
-        adam, outputs, on_cpu = self._adam, None, self._on_cpu
+        adam, outputs, on_cpu = self._adam, None, self.on_cpu
         if adam is None:
             self._optimizer.zero_grad()  # it may hold another network's weights too
         if self._captures:
             inside = None if on_cpu else adam  # on a CPU no graph of Adam is as fast as torch's kernel
-            outputs = self._accelerator.run("update", None, partial(self._step, inside), batch, self._state)
+            outputs = self._accelerator.run("update", partial(self._step, inside), batch, self._state)
         metrics, errors = outputs or self._step(None, *self._on_device(batch))
         self._unread.append(metrics.tolist() if on_cpu else metrics.clone())
         self._work_done += 1
@@ -133,11 +135,14 @@ class Learner:
             for (name, weight), gradient in zip(self._weights.items(), self._gradients, strict=True):
                 weight.grad = None if name in self._unused else gradient
         has_stepped = outputs and is_plain and not on_cpu
-        if not has_stepped and math.isfinite(self._unread[-1][self._metric_names.index("grad_norm")]):
-            if adam and is_plain:
-                adam.step_eagerly(self._gradients, directly=on_cpu and self._captures)
-            else:
-                self._optimizer.step()
+        if has_stepped:
+            return errors
+        if not math.isfinite(self._unread[-1][self._metric_names.index("grad_norm")]):
+            self.has_skipped = True
+        elif adam and is_plain:
+            adam.step_eagerly(self._gradients, directly=on_cpu and self._captures)
+        else:
+            self._optimizer.step()
         return errors
 
     def _step(self, adam: HeldAdam | None, *fields: Any) -> list[th.Tensor]:
@@ -162,18 +167,22 @@ class Learner:
         return [th.stack(list(report.metrics.values())), report.errors]
 
     def _on_device(self, parts: Sequence[Any]) -> list[Any]:
-        move = as_tensor if self._on_cpu else lambda part: as_tensor(part).to(self._device)
+        move = as_tensor if self.on_cpu else lambda part: as_tensor(part).to(self._device)
         return [for_each(move, part) for part in parts]
 
     def read_metrics(self) -> dict[str, float]:
         """The mean of each metric over the updates since the last call. It waits for the device."""
         if not self._unread:
             return {}
-        rows, self._unread = self._unread, []
+        rows, self._unread, self.has_skipped = self._unread, [], False
         if th.is_tensor(rows[0]):
             rows = th.stack(rows).tolist()
         means = rows[0] if len(rows) == 1 else np.mean(rows, axis=0).tolist()
         return dict(zip(self._metric_names, means, strict=True))
+
+    def drop_metrics(self) -> None:
+        """Forget the unread ones."""
+        self._unread = []
 
     def update_target(self, tau: float) -> None:
         """Move the target network this share of the way to the online one."""
@@ -181,33 +190,29 @@ class Learner:
         polyak_update(online.parameters(), target.parameters(), tau)
         polyak_update(running_statistics(online), running_statistics(target), 1.0)
 
-    def act(
-        self, observations: Arrays, masks: np.ndarray | None, first_action: int | np.integer = 0
-    ) -> np.ndarray:
+    def act(self, observations: Arrays, masks: np.ndarray | None, first_action: int = 0) -> np.ndarray:
         """The best legal action for each of a training env's observations, with any noise."""
         if self._structure.online.training or (self._captures and self._snapshot.moved()):
             self.use(self._source[0], self._optimizer, self._settings)
-        self._work_done += 1 / STEPS_PER_UPDATE_SAVED
         arguments, outputs = (observations, masks), None
         if self._captures:
-            outputs = self._accelerator.run("act", None, self._act, arguments, self._snapshot.tensors, True)
+            outputs = self._accelerator.run("act", self._act, arguments, self._snapshot.tensors, True)
         columns = outputs[0] if outputs else self._act(*self._on_device(arguments))[0].numpy(force=True)
-        return columns + first_action
+        return columns + first_action if first_action else columns.copy()
 
     def _act(self, observations: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
         # Inference mode is quicker, but a custom layer might keep a tensor, which could not be trained with.
-        mode = th.no_grad if self._captures or self._structure.has_modes else th.inference_mode
-        return [greedy(mode, self._structure.online, self._structure.noise_size, observations, masks)]
+        with th.no_grad() if self._captures or self._structure.has_modes else th.inference_mode():
+            return greedy(self._structure.online, self._structure.noise_size, observations, masks)
 
 
-def greedy(mode: Callable, net: nn.Module, n_random: int, obs: Tensors, masks: th.Tensor | None) -> th.Tensor:
-    """The best legal column of Q for each observation.
+def greedy(net: nn.Module, n_random: int, obs: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
+    """The best legal column of Q for each observation, as a capture's one output.
 
-    :param mode: Gives a context without gradients.
     :param n_random: The noisy layers' ``noise_size``, or 0 to play without noise.
     """
-    with mode(), noise(at_once=n_random) if n_random else nullcontext():
-        return td.greedy_actions(net(obs), masks)
+    with noise(at_once=n_random) if n_random else nullcontext():
+        return [td.greedy_actions(net(obs), masks)]
 
 
 def running_statistics(net: nn.Module) -> list[th.Tensor]:

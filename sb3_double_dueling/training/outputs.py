@@ -26,12 +26,22 @@ def _is_finite(values: np.ndarray) -> bool:
 
 
 def _is_valid(values: np.ndarray, space: spaces.Space | None) -> bool:
-    if isinstance(space, spaces.Discrete):  # compiled code would read a value out of range as no value
+    if isinstance(space, spaces.Discrete):  # a capture would read a value out of range as no value
         numbers, start = values.ravel().tolist(), int(space.start)
         return start <= min(numbers) and max(numbers) - start < int(space.n)
     if isinstance(space, spaces.MultiDiscrete):
         return bool(((values >= space.start) & (values < space.start + space.nvec)).all())
     return _is_finite(values)
+
+
+def check_discrete_parts(observations: Any, space: spaces.Space | Mapping[str, spaces.Space]) -> None:
+    """Refuse a batch of arrays or tensors that holds a value out of range."""
+    parts = by_key(observations)
+    for key, part in by_key(space).items():
+        if isinstance(part, spaces.Discrete | spaces.MultiDiscrete):
+            values = np.array(parts[key].tolist())
+            if values.size and not _is_valid(values, part):
+                raise ValueError(f"The observation {values.squeeze().tolist()} is not in {part}.")
 
 
 class OutputCheck:

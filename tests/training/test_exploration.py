@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_double_dueling import DoubleDuelingDQN
 from sb3_double_dueling.training.exploration import Exploration
-from tests.helpers import Counter, assert_same_weights, make, masked_env
+from tests.helpers import Counter, assert_same_weights, drawn, make, masked_env
 
 
 def test_it_explores_by_its_own_generator():
@@ -61,7 +61,7 @@ def test_returns_end_before_a_random_action(repeat):
     is_random = model.replay_buffer.actions[:48, :, 0] > 0
     ahead = [[[*is_random[row + 1 : row + 4, env], True] for env in range(2)] for row in range(48)]
     expected = {(row, later.index(True) + 1) for row in range(48) for later in ahead[row]}
-    batch = next(model.replay_buffer.uniform_batches(1, 3000))
+    batch = drawn(model.replay_buffer, 3000)
     assert {*zip(batch.observations[:, 1].tolist(), batch.returns.tolist(), strict=True)} == expected
     assert (batch.next_observations[:, 1] - batch.observations[:, 1]).tolist() == batch.returns.tolist()
     assert {length for _, length in expected} == {1, 2, 3, 4}

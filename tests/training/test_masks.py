@@ -8,7 +8,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN
-from tests.helpers import Counter, Masked, make, masked_env
+from tests.helpers import Counter, Masked, drawn, make, masked_env
 from tests.test_checkpoints import Checkpoints, assert_resumes_exactly
 
 FORK = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
@@ -21,7 +21,7 @@ def test_only_legal_actions_are_played_and_bootstrapped_from(cls, workers):
     env = make_vec_env(masked_env, 2, **workers)  # it fails on an illegal action
     evaluation = MaskableEvalCallback(make_vec_env(masked_env), eval_freq=40, verbose=0, warn=False)
     model = make(env, cls, action_masking=True, n_steps=3, exploration_fraction=0.8).learn(200, evaluation)
-    batch = next(model.replay_buffer.uniform_batches(1, 2000))
+    batch = drawn(model.replay_buffer, 2000)
     live = batch.discounts > 0
     assert model.replay_buffer.timeouts.sum() > 10
     assert (batch.next_masks[live] == batch.next_observations[live].bool()).all()  # the env shows its mask
@@ -36,7 +36,7 @@ def test_a_truncated_state_whose_mask_is_out_of_reach_is_not_bootstrapped_from()
             return *super().step(action)[:2], False, bool(action == 0), {}
 
     env = SubprocVecEnv([Truncating], start_method="fork")  # with no wrapper, a worker cannot be reached
-    batch = next(make(env, action_masking=True).learn(60).replay_buffer.uniform_batches(1, 200))
+    batch = drawn(make(env, action_masking=True).learn(60).replay_buffer, 200)
     env.close()
     assert (batch.weights == (batch.actions != 0)).all()
     assert (batch.weights == 0).any()
@@ -99,7 +99,7 @@ def test_masks_in_infos_are_played_stored_and_resumed(workers):
         return make_vec_env(InInfo, 2, **workers)
 
     model = assert_resumes_exactly(env, Checkpoints([30, 32], ("step", "rollout_end")), action_masking=True)
-    batch = next(model.replay_buffer.uniform_batches(1, 2000))
+    batch = drawn(model.replay_buffer, 2000)
     live = batch.discounts > 0
     assert model.replay_buffer.timeouts.any() and (batch.weights == 1).all()
     assert (batch.next_masks[live] == batch.next_observations[live].bool()).all()

@@ -9,7 +9,7 @@ from torch.func import grad, stack_module_state, vmap
 from sb3_double_dueling import DoubleDuelingQRDQN, td
 from sb3_double_dueling.training.adam import Adam, Moments
 from sb3_double_dueling.training.update import Inputs, Scalars, Structure, loss, update
-from tests.helpers import make
+from tests.helpers import drawn, make
 
 
 def parts(model):
@@ -20,7 +20,7 @@ def parts(model):
 
 
 def batch_of(model, size=8):
-    return next(model.replay_buffer.uniform_batches(1, size))
+    return drawn(model.replay_buffer, size)
 
 
 def no_moments(weights):
