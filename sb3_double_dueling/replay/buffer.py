@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any
 
@@ -51,6 +51,12 @@ def _read_masks(column: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.n
     unknown = np.logical_not(masks.any(axis=1))
     masks |= unknown[:, None]
     return masks, unknown
+
+
+@lru_cache(8)
+def _ahead(n_envs: int, n_steps: int, gamma: float) -> tuple[np.ndarray, np.ndarray]:
+    """A column of the distances to the slots of a return's steps, and gamma to 0, 1, ..., ``n_steps``."""
+    return n_envs * np.arange(n_steps)[:, None], (gamma ** np.arange(n_steps + 1.0)).astype(np.float32)
 
 
 def _split(field: Arrays | None, count: int) -> Iterable[Arrays | None]:
@@ -129,7 +135,7 @@ class TransitionBuffer(ReplayBuffer):
         self.continues[row] = False
         self.actions[row].flat = action
         self.rewards[row] = reward
-        if any(done.tolist()) if type(done) is np.ndarray and done.ndim == 1 else np.any(done):
+        if True in np.asarray(done).ravel().tolist():
             self.dones[row] = done
             self._open = self.dones[row] == 0
             truncated = [bool(info.get("TimeLimit.truncated")) for info in infos]
@@ -190,14 +196,17 @@ class TransitionBuffer(ReplayBuffer):
         """For the return from each slot: its last slot, its sum, and gamma to its length."""
         if self.n_steps == 1:
             return slots, self._normalize_reward(self.rewards.take(slots), env), np.float32(self.gamma)
-        ahead = (slots + self.n_envs * np.arange(self.n_steps)[:, None]) % self.rewards.size
-        taken = np.ones(ahead.shape, bool)
-        np.logical_and.accumulate(self.continues.take(ahead[:-1]), out=taken[1:])
-        lengths = taken.sum(axis=0)
-        powers = (self.gamma ** np.arange(self.n_steps + 1.0)).astype(np.float32)
-        rewards = self._normalize_reward(self.rewards.take(ahead), env) * taken
-        last = (slots + self.n_envs * (lengths - 1)) % self.rewards.size
-        return last, np.einsum("i,ij->j", powers[:-1], rewards), powers[lengths]
+        offsets, powers = _ahead(self.n_envs, self.n_steps, self.gamma)
+        ahead = slots + offsets
+        taken = self.continues.take(ahead - self.n_envs, mode="wrap")
+        taken[0] = True
+        further = np.logical_and.accumulate(taken, out=taken)[1:].sum(axis=0)
+        rewards = self._normalize_reward(self.rewards.take(ahead, mode="wrap"), env) * taken
+        return (
+            (slots + self.n_envs * further) % self.rewards.size,
+            np.einsum("i,ij->j", powers[:-1], rewards),
+            powers[1:].take(further),
+        )
 
     def read(self, slots: np.ndarray, next_slots: np.ndarray) -> Any:
         """The observations in ``slots`` (``row * n_envs + env``), and the next ones in ``next_slots``."""

@@ -97,8 +97,8 @@ class Loop:
         self._step_in(model.env, self.settings().action_masking)
         stack = layers(model.env)
         stack += [layer for env in vars(stack[-1]).get("envs", []) for layer in layers(env)]
-        is_own = all(map(is_known, [model, model.train, model.collect_rollouts, self._store, self._on_step]))
-        self.is_watched = not is_own or _has_callback(callback)
+        hooks = [value for name, value in vars(model).items() if callable(getattr(type(model), name, None))]
+        self.is_watched = _has_callback(callback) or not all(map(is_known, [model, model.logger, *hooks]))
         parts = [model, model.replay_buffer, *model.logger.output_formats, *stack]
         self.is_sealed = not self.is_watched and _is_known_code(parts)
         while model.num_timesteps < total or self.collector.rollout.steps:
@@ -197,17 +197,20 @@ class Loop:
             )
         finally:
             rollout.pending = None
-        rollout.needs_reset = needs_reset
+        rollout.needs_reset, dones = needs_reset, step.dones.tolist()
+        if not self.is_watched and True not in dones:  # nothing can change the env before it is next asked
+            rollout.masks = step.next_masks
         model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
         self._on_step()
         unlogged.append(step.raw[2] if step.raw else step.rewards)
-        for info in compress(step.infos, step.dones.tolist()):
+        for info in compress(step.infos, dones):
             if "episode" in info:  # an Atari game goes on after a life is lost
                 self._note_score(float(info["episode"]["r"]))
             unlogged.clear()
             rollout.episodes += 1
             model._episode_num += 1
-            if log_interval is not None and model._episode_num % log_interval == 0:
+            is_due = log_interval is not None and model._episode_num % log_interval == 0
+            if is_due and (self.is_watched or model.logger.output_formats):
                 model.dump_logs()
         if len(unlogged) >= QUIET_STEPS:
             self._dump_quiet_steps(log_interval)

@@ -161,6 +161,8 @@ class Collector:
         """The legal actions now. Once they are read, the next step records its own."""
         if self._masks is None:
             self._masks = MaskReader(self.env)
+        elif (known := self.rollout.masks) is not None and all(map(any, known.tolist())):
+            return known
         if self.rollout.reported_masks:
             self._masks.reported = self.rollout.reported_masks
         else:

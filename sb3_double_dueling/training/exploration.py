@@ -43,11 +43,14 @@ class Exploration:
         held, draw = self.repeats, rng.random
         if held and masks is not None:
             held = {env: repeat for env, repeat in held.items() if masks[env, repeat[0] - space.start]}
+        if epsilon is not None and longest > 1:
+            epsilon /= epsilon + (1 - epsilon) * _mean_length(longest)  # the chance to start a repeat
         if epsilon is None:
             explorers = list(range(n_envs))
+        elif n_envs == 1:  # the same as below, in half the time
+            explorers = [0] if draw() < epsilon or held else []
         else:
-            chance = epsilon if longest == 1 else epsilon / (epsilon + (1 - epsilon) * _mean_length(longest))
-            explorers = [env for env in range(n_envs) if env in held or draw() < chance]
+            explorers = [env for env, u in enumerate(draw(n_envs).tolist()) if u < epsilon or env in held]
         actions = greedy() if len(explorers) < n_envs else np.empty(n_envs, np.int64)
         self.explorers, self.repeats = explorers, {}
         for env in explorers:

@@ -63,7 +63,13 @@ class Learner:
         for net in (structure.online, structure.target):
             if net.training:
                 net.eval()
-        source = (structure, optimizer, settings.double, settings.compile, self.pays)
+        source = (
+            structure,
+            optimizer,
+            settings.double,
+            settings.compile,
+            settings.compile == "auto" and self.pays,
+        )
         is_stale = source != self._source or self._snapshot.changed()
         if is_stale or (self._captures and self._adam and self._adam.counts_differ()):
             self._set_up(structure, optimizer, settings)

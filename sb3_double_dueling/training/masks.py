@@ -34,7 +34,7 @@ def as_masks(masks: Any, n_states: int, n_actions: int, required: bool = False) 
             f"No action is legal in env {array.any(axis=1).argmin()}, though its episode goes on. "
             "End the episode in such a state, or allow a pass action."
         )
-    return array.repeat(n_states // len(array), axis=0)  # always a copy, which torch can take
+    return array.repeat(n_states // len(array), axis=0)  # always a copy, so the env may reuse its own
 
 
 def has_mask_method(env: VecEnv) -> bool:

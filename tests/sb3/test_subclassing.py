@@ -200,3 +200,16 @@ def test_an_observation_may_be_a_row_of_a_data_frame(dtype):
 def test_the_few_steps_before_an_early_update_do_not_outweigh_the_rest():
     model = make(Counter(), normalize_observations=True, learning_starts=0).learn(128)
     assert model.q_net.scaler.parts[0].mean[0].item() == pytest.approx(9.4, abs=0.2)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_run_that_nothing_watches_equals_one_with_a_callback(compile):
+    def run(callback):
+        options = dict(
+            action_masking=True, n_steps=3, cut_returns=True, exploration_repeat=5, compile=compile
+        )
+        return make(make_vec_env(masked_env, 2), **options).learn(200, callback)
+
+    unwatched, watched = run(None), run(lambda *_: True)
+    assert_same_weights(unwatched, watched)
+    assert unwatched.logger.name_to_value["train/loss"] == watched.logger.name_to_value["train/loss"] > 0
