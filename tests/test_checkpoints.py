@@ -190,7 +190,7 @@ def test_changed_settings_apply_to_a_checkpoint():
             file, gym.make("CartPole-v1", max_episode_steps=5), compile=False, buffer_size=900
         )
     assert loaded.learn(12).replay_buffer.timeouts.sum() == 2
-    assert (model.backend.name, loaded.backend.name) == ("compiled", "eager")
+    assert (model.backend.name, loaded.backend.name) == ("onnxruntime", "eager")
     assert loaded.replay_buffer.buffer_size == 900
 
 
