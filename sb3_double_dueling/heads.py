@@ -11,20 +11,18 @@ from torch.nn import functional as F
 
 
 class _Noise:
-    """Hands out Gaussian numbers under the signed square root. Drawing for many layers at once is quicker."""
+    """Hands out Gaussian numbers under the signed square root, which it takes of a whole pass's at once."""
 
-    def __init__(self, generator: th.Generator | None = None, at_once: int = 0) -> None:
+    def __init__(self, generator: th.Generator | None = None, sizes: tuple[int, ...] = ()) -> None:
         self._source: dict[str, Any] = {} if generator is None else {"generator": generator}
-        self._at_once, self._left = at_once, 0
+        self._sizes, self._ready = sizes, list[th.Tensor]()
 
-    def take(self, sizes: tuple[int, int], device: th.device) -> list[th.Tensor]:
-        if self._left < sum(sizes):
-            self._left = max(sum(sizes), self._at_once)
-            drawn = th.randn(self._left, device=device, **self._source)
-            self._drawn = drawn.sign() * drawn.abs().sqrt()
-        self._left -= sum(sizes)
-        *parts, self._drawn = self._drawn.split_with_sizes((*sizes, self._left))
-        return parts
+    def take(self, size: int, device: th.device) -> th.Tensor:
+        if not self._ready or len(self._ready[0]) != size:
+            sizes = self._sizes if self._sizes[:1] == (size,) else (size,)
+            drawn = th.cat([th.randn(count, device=device, **self._source) for count in sizes])
+            self._ready = list((drawn.sign() * drawn.abs().sqrt()).split_with_sizes(sizes))
+        return self._ready.pop(0)
 
 
 _NOISE: ContextVar[_Noise | None] = ContextVar("noise", default=None)
@@ -89,7 +87,8 @@ class NoisyLinear(nn.Module):
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         if (source := _NOISE.get()) is None and not self.training:
             return F.linear(inputs, self.weight, self.bias)
-        noise_in, noise_out = (source or _Noise()).take((self.in_features, self.out_features), inputs.device)
+        drawn = (source or _Noise()).take(self.in_features + self.out_features, inputs.device)
+        noise_in, noise_out = drawn.split_with_sizes((self.in_features, self.out_features))
         if inputs.numel() == self.in_features:  # for one row it is quicker not to build the noisy weights
             scattered = F.linear(inputs * noise_in, self.weight_sigma, self.bias_sigma)
             return th.addcmul(F.linear(inputs, self.weight, self.bias), scattered, noise_out)
@@ -97,18 +96,18 @@ class NoisyLinear(nn.Module):
         return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
 
 
-def noise_size(module: nn.Module) -> int:
-    """How many random numbers a pass through the module takes."""
-    return sum(x.in_features + x.out_features for x in module.modules() if isinstance(x, NoisyLinear))
+def noise_sizes(module: nn.Module) -> tuple[int, ...]:
+    """How many random numbers each of the module's noisy layers takes."""
+    return tuple(x.in_features + x.out_features for x in module.modules() if isinstance(x, NoisyLinear))
 
 
 @contextmanager
-def noise(generator: th.Generator | None = None, at_once: int = 0) -> Iterator[None]:
+def noise(generator: th.Generator | None = None, sizes: tuple[int, ...] = ()) -> Iterator[None]:
     """Make noisy layers draw their noise, and leave BatchNorm and Dropout in the mode that they are in.
 
-    :param at_once: How many numbers to draw together.
+    :param sizes: The network's :func:`noise_sizes`, with which this is quicker.
     """
-    token = _NOISE.set(_Noise(generator, at_once))
+    token = _NOISE.set(_Noise(generator, sizes))
     try:
         yield
     finally:

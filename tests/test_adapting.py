@@ -13,7 +13,7 @@ from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecMonitor
 
-from sb3_double_dueling import Agent, DoubleDuelingDQN, DoubleDuelingQRDQN
+from sb3_double_dueling import Agent, DoubleDuelingDQN, DoubleDuelingQRDQN, evaluate, measure_prediction_gap
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.envs import adapted
 from tests.helpers import Sampled, assert_same_weights
@@ -130,6 +130,14 @@ def test_the_export_takes_the_envs_masks_and_gives_its_actions(tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "agent.onnx")
     actions, _ = session.run(None, {"obs_1_flags": flags, "mask": flags > 0})
     assert actions.tolist() == [agent.act(obs, obs[1]["flags"]).tolist() for obs in observations]
+
+
+def test_the_score_and_the_gap_take_the_raw_env():
+    model = build(Dials, gamma=0.5).learn()
+    expected = evaluate(model, episodes=4).returns.tolist()
+    for player, env in product([model, model.agent()], [Dials, Dials()]):
+        assert evaluate(player, env, 4).returns.tolist() == expected
+        assert len(measure_prediction_gap(player, env, n_states=8).predictions)
 
 
 def test_a_checkpoint_resumes_exactly(tmp_path):

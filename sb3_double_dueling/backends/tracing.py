@@ -133,7 +133,8 @@ class Trace(TorchDispatchMode):
             drawn = func(
                 *like, **kwargs | ({"generator": None} if "generator" in kwargs else {})
             ).contiguous()
-        self.draws.append(lambda: drawn.copy_(func(*like, **kwargs)))
+        is_normal = func is th.ops.aten.randn.default  # noisy layers' draw, which is quicker in place
+        self.draws.append(drawn.normal_ if is_normal else lambda: drawn.copy_(func(*like, **kwargs)))
         self.memory.add_input(drawn)
         if not func.overloadpacket.__name__.endswith("_"):
             return drawn

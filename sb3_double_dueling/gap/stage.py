@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.common.wrappers import layers
-from sb3_double_dueling.envs import make_env
+from sb3_double_dueling.envs import adapted, make_env
 from sb3_double_dueling.gap.copying import WHAT_TO_PASS, Copier
 from sb3_double_dueling.gap.probe import Probe
 from sb3_double_dueling.gap.trials import share_state
@@ -85,7 +85,7 @@ class Stage(ExitStack):
         if env is None:
             raise ValueError(f"The model has no training env to copy. {WHAT_TO_PASS}")
         if isinstance(env, gym.Env | VecEnv):
-            return env if isinstance(env, VecEnv) else patches.OwnVecEnv([env])
+            return env if isinstance(env, VecEnv) else patches.OwnVecEnv([adapted(env)])
         envs: list[gym.Env] = []
         while len(envs) < n_envs:
             with patches.no_monitor_files():  # the factory is often the one that built the training env
@@ -100,7 +100,7 @@ class Stage(ExitStack):
             built.callback(patches.close_quietly, new)
             if isinstance(new, VecEnv):
                 return new
-            envs.append(new)
+            envs.append(adapted(new))
         return patches.OwnVecEnv(envs)
 
     def _choose_envs(self, is_built: bool) -> bool:

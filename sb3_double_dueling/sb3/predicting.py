@@ -12,7 +12,7 @@ from sb3_double_dueling import td
 from sb3_double_dueling.backends.inference import Inference
 from sb3_double_dueling.common.trees import Arrays, leaves
 from sb3_double_dueling.envs.adapting import Adapter
-from sb3_double_dueling.heads import noise_size
+from sb3_double_dueling.heads import noise_sizes
 from sb3_double_dueling.networks import ValueNetwork
 from sb3_double_dueling.policies import is_greedy
 from sb3_double_dueling.training.exploration import Exploration
@@ -61,8 +61,8 @@ def predict(
     def choose() -> np.ndarray:
         if masks is None and not is_greedy(policy, net):
             return policy.predict(seen, deterministic=deterministic)[0].reshape(n_states)
-        n_random = noise_size(net) if model.noisy and not deterministic else 0
-        name, function = f"greedy {n_random} {masks is None}", partial(greedy, net, n_random)
+        sizes = noise_sizes(net) if model.noisy and not deterministic else ()
+        name, function = f"greedy {sizes} {masks is None}", partial(greedy, net, sizes)
         (columns,) = inference(net, model.compile, name, function, batch, masks)
         return columns + space.start if space.start else columns
 

@@ -15,7 +15,7 @@ from sb3_double_dueling import td
 from sb3_double_dueling.backends import Accelerator, Backend
 from sb3_double_dueling.backends.snapshot import Snapshot
 from sb3_double_dueling.common.trees import Arrays, Tensors, as_tensor, for_each
-from sb3_double_dueling.heads import noise, noise_size
+from sb3_double_dueling.heads import noise, noise_sizes
 from sb3_double_dueling.training.adam import HeldAdam, is_plain_adam, pieces
 from sb3_double_dueling.training.settings import Settings
 from sb3_double_dueling.training.update import Inputs, Scalars, Structure, Weights, gradients, update
@@ -94,7 +94,7 @@ class Learner:
         modules = [online, structure.target.eval(), structure.objective.to(self._device)]
         self._snapshot = snapshot = Snapshot(modules, optimizer if adam else None)
         self._structure = structure._replace(
-            own_weights=True, has_modes=snapshot.has_modes(), noise_size=noise_size(online)
+            own_weights=True, has_modes=snapshot.has_modes(), noise_sizes=noise_sizes(online)
         )
         self._gradient = th.cat([th.zeros_like(weight).flatten() for weight in weights] or [th.zeros(0)])
         self._gradients, self._statistics = pieces(self._gradient, weights), running_statistics(online)
@@ -209,15 +209,15 @@ class Learner:
     def _act(self, observations: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
         # Inference mode is quicker, but a custom layer might keep a tensor, which could not be trained with.
         with th.no_grad() if self._captures or self._structure.has_modes else th.inference_mode():
-            return greedy(self._structure.online, self._structure.noise_size, observations, masks)
+            return greedy(self._structure.online, self._structure.noise_sizes, observations, masks)
 
 
-def greedy(net: nn.Module, n_random: int, obs: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
+def greedy(net: nn.Module, sizes: tuple[int, ...], obs: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
     """The best legal column of Q for each observation, as a capture's one output.
 
-    :param n_random: The noisy layers' ``noise_size``, or 0 to play without noise.
+    :param sizes: The noisy layers' ``noise_sizes``, or none to play without noise.
     """
-    with noise(at_once=n_random) if n_random else nullcontext():
+    with noise(sizes=sizes) if sizes else nullcontext():
         return [td.greedy_actions(net(obs), masks)]
 
 

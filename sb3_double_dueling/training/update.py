@@ -32,8 +32,8 @@ class Structure(NamedTuple):
     own_weights: bool = False
     #: Whether a layer may act otherwise in training mode. Switching takes as long as a small net's pass.
     has_modes: bool = True
-    #: How many random numbers the noisy layers take in a pass.
-    noise_size: int = 0
+    #: How many random numbers each noisy layer takes.
+    noise_sizes: tuple[int, ...] = ()
 
 
 class Scalars(NamedTuple):
@@ -72,7 +72,7 @@ def loss(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[th.Ten
     online = partial(_values, structure, structure.online, weights, scale)
     target = partial(_values, structure, structure.target, inputs.target_weights, scale)
     q = td.Values(batch, online, target, inputs.scalars.double, structure.distance)
-    with noise(inputs.generator, 3 * structure.noise_size):
+    with noise(inputs.generator, structure.noise_sizes):
         targets = structure.objective.target(q, batch).detach()
         _check_shape("target", targets, q.taken.shape)
         result = structure.objective.loss(q, batch, targets)
