@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 GIF_FRAMES = 500
 #: With fewer episodes than this, the score comes with advice on getting a surer one.
-FEW_EPISODES = 20
+FEW_EPISODES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
         callbacks = config.make_callbacks()
         current = RunFolder.create(args.out, config, seed)
         print(f"Training {type(model).__name__} on {config.env} for {config.n_timesteps:,} steps")
-        print(f"Settings: {config.origin}. Seed: {seed}. Folder: {current.folder}")
+        print(f"Settings: {config.origin}\nSeed: {seed}. Folder: {current.folder}")
         return _train(model, callbacks, current, args)
 
 
@@ -206,9 +206,9 @@ def _print_outcome(outcome: "Outcome", last_step: int, folder: Path) -> None:
         print("Best model: the last one")
     else:
         print(f"Best model: that of step {outcome.best_step:,}. On fresh episodes, {outcome.best.figures()}")
-    if len(outcome.score.episodes) < FEW_EPISODES:
-        command = shlex.join([PROGRAM, "evaluate", str(folder)])
-        print(f"Few episodes fit in a tenth of the run's steps. For a surer score, run: {command}")
+    if min(len(outcome.score.episodes), len(outcome.score.random_episodes)) < FEW_EPISODES:
+        print("Few episodes fit in a tenth of the run's steps, so the scores and the diagnosis are rough.")
+        print(f"For a surer score, run: {shlex.join([PROGRAM, 'evaluate', str(folder)])}")
     if outcome.gap:
         print("", outcome.gap.summary(omit=("Verdict", "Score")), sep="\n")
     print("", *outcome.findings or [NO_FINDING], "", sep="\n")

@@ -26,7 +26,7 @@ from sb3_double_dueling.sb3.base import DoubleDuelingBase
 SHARE, PERIODIC_SHARE = 0.1, 0.04
 #: In a shorter run, the trial of the envs to measure on would take much of the periodic share.
 MIN_STEPS = 10_000
-_EPISODES = 100
+_EPISODES, _RANDOM_EPISODES = 100, 30
 _KEPT_STEPS = 1_000
 #: The entry of the best model's file that says what it was chosen by.
 _CHOICE = "choice.json"
@@ -137,11 +137,13 @@ class Scorekeeper(MeasuringCallback):
         recent = [info["l"] for info in self.model.ep_info_buffer or []][-10:]
         return max(self._longest, float(np.mean(recent)) if recent else self.model.num_timesteps, 1)
 
-    def _play(self, stage: Stage, seed: int, budget: int, epsilon: float = 0.0) -> Score:
+    def _play(
+        self, stage: Stage, seed: int, budget: int, count: int = _EPISODES, epsilon: float = 0.0
+    ) -> Score:
         # Where not even one episode will fit, two parts of episodes at least give a gap.
         first = 1 if self._episode_length() <= budget or budget < 2 else 2
         episodes = play_episodes(
-            stage, _EPISODES, self.seed + seed, epsilon=epsilon, keep=_KEPT_STEPS, budget=budget, first=first
+            stage, count, self.seed + seed, epsilon=epsilon, keep=_KEPT_STEPS, budget=budget, first=first
         )
         self.steps += steps_of(episodes)
         return Score(episodes)
@@ -181,8 +183,7 @@ class Scorekeeper(MeasuringCallback):
             gap = self._full_gap(stage) if self.gap_every else None
             left = self._final_budget()
             end = self.steps + left
-            for_random = int(max(left / 6, min(self._episode_length(), left / 3)))
-            random = self._play(stage, _SCORING, for_random, epsilon=1.0)
+            random = self._play(stage, _SCORING, left // 3, _RANDOM_EPISODES, epsilon=1.0)
             if gap:
                 self._offer(gap.score)
             elif self._choice:

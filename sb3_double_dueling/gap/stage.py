@@ -5,19 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.common.wrappers import layers
-from sb3_double_dueling.envs import adapted, make_env
+from sb3_double_dueling.envs import make_env
+from sb3_double_dueling.envs.adapting import AdaptedActions, adapted
 from sb3_double_dueling.gap.copying import WHAT_TO_PASS, Copier
 from sb3_double_dueling.gap.probe import Probe
 from sb3_double_dueling.gap.trials import share_state
 from sb3_double_dueling.gap.wrappers import check_same_wrappers, preprocessing_for, rewrap
 from sb3_double_dueling.sb3 import patches
+from sb3_double_dueling.sb3.checks import adapted_env
 from sb3_double_dueling.training.preprocessing import Preprocessing, unprocessed
 
 EnvSource = str | gym.Env | VecEnv | Callable[[], gym.Env | VecEnv] | None
@@ -85,7 +87,7 @@ class Stage(ExitStack):
         if env is None:
             raise ValueError(f"The model has no training env to copy. {WHAT_TO_PASS}")
         if isinstance(env, gym.Env | VecEnv):
-            return env if isinstance(env, VecEnv) else patches.OwnVecEnv([adapted(env)])
+            return self._vectorized(env if isinstance(env, VecEnv) else [env])
         envs: list[gym.Env] = []
         while len(envs) < n_envs:
             with patches.no_monitor_files():  # the factory is often the one that built the training env
@@ -99,9 +101,16 @@ class Stage(ExitStack):
                 break
             built.callback(patches.close_quietly, new)
             if isinstance(new, VecEnv):
-                return new
-            envs.append(adapted(new))
-        return patches.OwnVecEnv(envs)
+                return self._vectorized(new)
+            envs.append(new)
+        return self._vectorized(envs)
+
+    def _vectorized(self, envs: VecEnv | list[gym.Env]) -> VecEnv:
+        """With the spaces adapted, if training's were."""
+        is_adapted = isinstance(self.model.action_space, AdaptedActions)
+        if isinstance(envs, VecEnv):
+            return cast(VecEnv, adapted_env(envs)) if is_adapted else envs
+        return patches.OwnVecEnv([adapted(env) if is_adapted else env for env in envs])
 
     def _choose_envs(self, is_built: bool) -> bool:
         """Choose between copies and the given envs, and say whether those chosen share state."""

@@ -12,11 +12,12 @@ from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeE
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_double_dueling import Agent, evaluate
-from sb3_double_dueling.evaluation.episodes import Episode, play_episodes, steps_of
+from sb3_double_dueling import Agent, DoubleDuelingDQN, evaluate
+from sb3_double_dueling.evaluation.episodes import Episode, gap_of, play_episodes, steps_of
 from sb3_double_dueling.evaluation.score import Score
 from sb3_double_dueling.gap.measure import hashed_seed
 from sb3_double_dueling.gap.stage import Stage
+from tests.cli.test_commands import fix_q_values
 from tests.helpers import Counter, Masked, assert_same_weights, make, masked_env
 
 
@@ -54,6 +55,47 @@ class MaskInInfo(gym.Env):
 
     def step(self, action):
         return *self.inner.step(action)[:4], {"action_mask": self.inner.mask}
+
+
+class Switches(gym.Env):
+    """Shows a Tuple, and pays the sum of two actions, once."""
+
+    observation_space = gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Discrete(2)])
+    action_space = gym.spaces.MultiDiscrete([2, 5])
+
+    def reset(self, *, seed=None, options=None):
+        return (2, 1), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return (0, 0), float(sum(action)), True, False, {}
+
+
+class Geometric(Counter):
+    """Ends with a chance of 0.05 at each step, so every state is worth the same."""
+
+    def step(self, action):
+        return self.observe(), 1.0, bool(self.np_random.random() < 0.05), False, {}
+
+
+@pytest.mark.parametrize("env", [Switches, Switches(), make_vec_env(Switches, 3), None])
+def test_a_model_with_adapted_spaces_is_scored_on_the_raw_env(env):
+    model = DoubleDuelingDQN.from_preset(Switches, verbose=0)
+    score = evaluate(model if env is None else model.agent(), env, episodes=200)
+    assert set(score.returns) == {sum(model.agent().act((2, 1)))}
+    assert score.random_mean == pytest.approx(2.5, abs=0.35)  # three standard errors
+
+
+@pytest.mark.parametrize("limit", [1000, 40])
+def test_the_gap_of_a_scores_episodes_covers_the_true_one(limit):
+    model = make(gym.wrappers.TimeLimit(Geometric(), limit), gamma=0.9, dueling=False)
+    fix_q_values(model, [10.0] * 3)
+    with Stage(model, None, 10, True) as stage:
+        episodes = play_episodes(stage, 1000, seed=0, keep=1000)
+        gaps = [gap_of(stage, episodes[first : first + 10]) for first in range(0, 1000, 10)]
+    truth = 10 - 1 / (1 - 0.9 * 0.95)
+    assert np.mean([low <= truth <= high for low, high in (gap.interval for gap in gaps)]) >= 0.88
+    assert gap_of(stage, episodes).gap == pytest.approx(truth, abs=0.25)
 
 
 @pytest.mark.parametrize("cls", [DQN, QRDQN])
