@@ -14,7 +14,6 @@ from sb3_double_dueling import __version__
 PROGRAM = "sb3-double-dueling"
 # Each is a module here, with a docstring for its help, `add_arguments(parser)` and `run(args)`.
 COMMANDS = ("train", "evaluate", "gap", "watch", "export", "ablate", "report", "zoo")
-NO_FINDING = "The diagnosis found nothing to change."
 _LIBRARIES = sys.stdlib_module_names | {
     *("sb3_double_dueling", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium", "ale_py", "minatar"),
     *("torch", "numpy", "pandas", "matplotlib", "PIL", "yaml", "cloudpickle", "tensorboard", "optuna"),
@@ -33,6 +32,10 @@ def build_parser() -> argparse.ArgumentParser:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
+
+
+def print_findings(findings: Sequence[object]) -> None:
+    print("", "\n".join(map(str, findings)) or "The diagnosis found nothing to change.", "", sep="\n")
 
 
 def is_from_user_code(error: BaseException | None) -> bool:

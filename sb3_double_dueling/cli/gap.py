@@ -4,7 +4,7 @@ import argparse
 from contextlib import closing
 from itertools import count
 
-from sb3_double_dueling.cli import NO_FINDING, is_from_user_code
+from sb3_double_dueling.cli import is_from_user_code, print_findings
 from sb3_double_dueling.cli.arguments import add_saved_model_arguments, check_output, user_path, whole_number
 from sb3_double_dueling.gap.result import N_STREAMS
 
@@ -42,9 +42,7 @@ def run(args: argparse.Namespace) -> int:
         stage.model = saved.model  # for its settings: the agent, which has the statistics, still plays
         steps, greedy = min(result.steps, MAX_STEPS), None if settings["epsilon"] else result
         try:
-            print(
-                "", *diagnose_on(stage, args.seed, max_steps=steps, gap=greedy) or [NO_FINDING], "", sep="\n"
-            )
+            print_findings(diagnose_on(stage, args.seed, max_steps=steps, gap=greedy))
         except ValueError as error:  # such as a schedule that another Python saved
             if is_from_user_code(error):
                 raise

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sb3_double_dueling.cli import NO_FINDING, PROGRAM, is_from_user_code
+from sb3_double_dueling.cli import PROGRAM, is_from_user_code, print_findings
 from sb3_double_dueling.cli.arguments import (
     add_config_arguments,
     add_device_argument,
@@ -211,7 +211,7 @@ def _print_outcome(outcome: "Outcome", last_step: int, folder: Path) -> None:
         print(f"For a surer score, run: {shlex.join([PROGRAM, 'evaluate', str(folder)])}")
     if outcome.gap:
         print("", outcome.gap.summary(omit=("Verdict", "Score")), sep="\n")
-    print("", *outcome.findings or [NO_FINDING], "", sep="\n")
+    print_findings(outcome.findings)
 
 
 def _record(saved: "SavedModel", seed: int) -> str:
