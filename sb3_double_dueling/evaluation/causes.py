@@ -9,6 +9,8 @@ from sb3_double_dueling.evaluation.symptoms import more_exploration, no_better_t
 
 #: Adam's customary rate, which suits inputs and outputs of about 1.
 USUAL_RATE = 1e-3
+#: Q has settled once it sees this many horizons ahead: 2% of a discounted return lies beyond.
+SETTLING = 4
 
 
 def too_few_updates(run: Evidence, ails: bool) -> Finding | None:
@@ -47,20 +49,15 @@ def masks_unused(run: Evidence, ails: bool) -> Finding | None:
 
 def no_reward(run: Evidence, ails: bool) -> Finding | None:
     """Nearly all episodes earned the same, so no action looks better than another."""
-    curve, returns = run.curve, np.concatenate([run.score.returns, run.score.random.returns])
+    curve, returns = run.curve, run.score.random.returns
     # A stretch of training differs as soon as one of its episodes does.
-    is_flat = all(
-        np.isclose(each, np.median(each), atol=0).mean() >= 0.8
-        for each in (returns, curve.means)
-        if len(each)
-    )
-    if not len(curve.means):  # episodes that never end have no return
-        is_flat = np.ptp(run.rewards) == 0
+    usual = np.isclose(curve.means, np.median(curve.means), atol=0) if len(curve.means) else None
+    is_flat = np.ptp(run.rewards) == 0 if usual is None else usual.mean() >= 0.8 and np.ptp(returns) == 0
     if not (is_flat and no_better_than_random(run) and run.model._n_updates):
         return None
     return Finding(
         "no_reward",
-        f"Nearly every episode of training and of play had one return, {number(np.median(returns))}.",
+        f"Every random episode, and nearly every one of training, had the return {number(returns[0])}.",
         "Exploration has hardly ever reached a reward, so there is nothing to learn from.",
         *advise(
             run.model, "If that fails, reward progress, or start nearer the goal.", **more_exploration(run)
@@ -117,27 +114,26 @@ def unscaled_rewards(run: Evidence, ails: bool) -> Finding | None:
 
 
 def too_few_target_copies(run: Evidence, ails: bool) -> Finding | None:
-    """Each copy lets a reward be seen from ``n_steps`` further back."""
-    model = run.model
-    interval = max(model.target_update_interval // model.n_envs, 1) * model.n_envs
-    copies = max(model.num_timesteps - model.learning_starts, 0) // interval * model.tau
-    reach, horizon = (copies + 1) * model.n_steps, min(run.discount_horizon, run.episode_length)
-    if not model._n_updates or reach >= horizon * (1 if ails else 0.5):
+    model, horizon = run.model, min(run.discount_horizon, run.episode_length)
+    if not model._n_updates or run.reach >= horizon * (1 if ails else 0.5):
         return None
-    # Values settle only after several times the horizon. The network needs some updates to fit each target.
-    wanted = model.num_timesteps * min(model.n_steps / (4 * horizon), 0.01)
+    # The network needs some updates to fit each target.
+    wanted = model.num_timesteps * min(model.n_steps / (SETTLING * horizon), 0.01)
     settings = {"target_update_interval": round(max(wanted, 10 * model.num_timesteps / model._n_updates))}
     return Finding(
         "too_few_target_copies",
-        f"The target network was copied {number(copies)} times, so Q sees {number(reach)} steps ahead. "
-        f"Rewards matter for about {number(horizon)}.",
+        f"The target network was copied {number(run.target_copies)} times, so Q sees {number(run.reach)} "
+        f"steps ahead. Rewards matter for about {number(horizon)}.",
         "Later rewards have not reached Q yet. Any gap between Q and the returns comes from that.",
         *advise(model, **settings | ({"tau": 1.0} if model.tau < 1 else {})),
     )
 
 
 def gamma_too_low(run: Evidence, ails: bool) -> Finding | None:
-    if not ails or run.discount_horizon > min(10, run.episode_length / 2):
+    """A gamma of 0 is a choice, made where an action has no later effect."""
+    if run.discount_horizon > min(10.1 if ails else 2, run.episode_length / 2) or not (
+        run.model.gamma or ails
+    ):
         return None
     return Finding(
         "gamma_too_low",
@@ -186,15 +182,19 @@ def dead_units(run: Evidence, ails: bool) -> Finding | None:
 
 
 def overestimation(run: Evidence, ails: bool) -> Finding | None:
-    """Q starts near 0, so only a Q that has risen above both 0 and the returns was pushed up by the max."""
-    is_large = run.least_gap > 0.1 * run.return_size and run.predicted > 0
-    if vars(run.model).get("double") or not is_large or too_few_updates(run, True):
+    """Q starts near 0, so above a negative return it may just be on its way down."""
+    is_large = run.predicted - run.realized > run.return_size * (0.1 if ails else 0.25)
+    has_settled = run.reach >= SETTLING * run.discount_horizon and not run.idle_share
+    is_held_up = run.least_gap > 0 and (run.predicted > 0.1 * run.return_size or has_settled)
+    if vars(run.model).get("double") or not (is_large and is_held_up):
+        return None
+    if any(rule(run, True) for rule in (too_few_updates, unscaled_rewards, diverged)):  # Double cures none
         return None
     return Finding(
         "overestimation",
         f"Q promises {number(run.predicted)}, and the policy then earns {number(run.realized)}.",
         "The target takes the largest of several noisy values, which is too large on average.",
-        *advise(run.model, double=True),
+        *advise(run.model, "What is left after that needs a longer run.", double=True),
     )
 
 

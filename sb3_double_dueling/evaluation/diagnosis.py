@@ -1,12 +1,15 @@
 """Why a run did not learn, and what to change."""
 
+import math
+from functools import partial
+
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN
 
 from sb3_double_dueling.common.rules import count
 from sb3_double_dueling.evaluation.causes import CAUSES
 from sb3_double_dueling.evaluation.episodes import play_episodes, steps_of
-from sb3_double_dueling.evaluation.evidence import Evidence, gather
+from sb3_double_dueling.evaluation.evidence import KEEP, Evidence, gather
 from sb3_double_dueling.evaluation.findings import Finding
 from sb3_double_dueling.evaluation.score import Score
 from sb3_double_dueling.evaluation.symptoms import SYMPTOMS
@@ -14,8 +17,6 @@ from sb3_double_dueling.gap.measure import open_stage
 from sb3_double_dueling.gap.result import N_STREAMS, GapResult
 from sb3_double_dueling.gap.stage import EnvSource, Stage
 
-#: How many steps of an episode a diagnosis reads. Play with this ``keep``, and it needs none of its own.
-KEEP = 500
 MAX_STEPS = 10_000
 _MAX_EPISODES = 1_000
 
@@ -62,15 +63,13 @@ def diagnose_on(
     """:func:`diagnose` for the stage's model. It plays only if the episodes of ``score`` kept no steps."""
     given = score or Score([])
     greedy, random = ([one for one in each if one.steps] for each in (given.episodes, given.random_episodes))
-    if not greedy:
-        budget = max_steps if random else max_steps * 2 // 3
-        greedy = play_episodes(stage, _MAX_EPISODES, seed, keep=KEEP, budget=max(budget, 1))
-        max_steps -= steps_of(greedy)
+    play = partial(play_episodes, stage, _MAX_EPISODES, seed, keep=KEEP)
     if not random:
-        random = play_episodes(stage, _MAX_EPISODES, seed, epsilon=1.0, keep=KEEP, budget=max(max_steps, 1))
+        random = play(epsilon=1.0, budget=max_steps if greedy else math.ceil(0.4 * max_steps))
+        max_steps -= steps_of(random)
+    greedy = greedy or play(budget=max_steps)
     score = Score(given.episodes or greedy, given.random_episodes or random)
-    with stage.prepared() as (agent, _, _):
-        return findings_from(gather(stage.model, agent, score, Score(greedy, random), gap))
+    return findings_from(gather(stage, score, Score(greedy, random), gap))
 
 
 def findings_from(run: Evidence) -> list[Finding]:

@@ -16,23 +16,18 @@ from torch import nn
 
 from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.common.trees import Tensors, by_key, from_keys, leaves
+from sb3_double_dueling.evaluation.curve import Curve, Mean
 from sb3_double_dueling.evaluation.episodes import Episode, steps_of
 from sb3_double_dueling.evaluation.score import Score
 from sb3_double_dueling.gap.playing import Step
 from sb3_double_dueling.gap.result import GapResult
+from sb3_double_dueling.gap.stage import Stage
+from sb3_double_dueling.sb3.patches import call_on_env
 
+#: How many steps of an episode are read. A diagnosis needs no play beside episodes that kept so many.
+KEEP = 500
 #: How many of the played states go through the network again.
 N_STATES = 500
-
-
-class Mean(NamedTuple):
-    """A mean return and its standard error."""
-
-    value: float
-    error: float
-
-    def exceeds(self, other: "Mean", errors: float) -> bool:
-        return self.value - other.value > errors * math.hypot(self.error, other.error)
 
 
 class Feature(NamedTuple):
@@ -47,35 +42,13 @@ class Feature(NamedTuple):
         return max(-self.low, self.high)
 
 
-class Curve:
-    """The returns of the training episodes. A stock model remembers only its last hundred."""
-
-    def __init__(self, model: DQN | QRDQN) -> None:
-        recent = np.array([[info["l"], info["r"]] for info in model.ep_info_buffer or []]).reshape(-1, 2)
-        lengths, returns = recent.T
-        ends = model.num_timesteps - lengths.sum() + lengths.cumsum()
-        points = getattr(model, "training_scores", None) or np.column_stack(
-            [ends, returns, np.ones_like(ends)]
-        )
-        self.steps, self.means, self.counts = np.array(points, float).T
-        self.end = model.num_timesteps
-        # Differences of neighbours leave the trend out of the noise.
-        self.noise = math.sqrt(np.mean(np.diff(returns) ** 2) / 2) if len(returns) > 1 else math.inf
-
-    def between(self, first: float, last: float) -> Mean:
-        """The mean between two shares of the run. It is NaN if no episode ended there."""
-        inside = (first * self.end < self.steps) & (self.steps <= last * self.end)
-        if not (episodes := self.counts[inside].sum()):
-            return Mean(math.nan, math.inf)
-        return Mean(self.counts[inside] @ self.means[inside] / episodes, self.noise / math.sqrt(episodes))
-
-
 @dataclass(frozen=True)
 class Evidence:
     """
     Q, rewards and returns are in the units that Q is trained in, and scores in the env's.
 
     :param shares_units: Whether the curve is in the units of the scores, which a reward wrapper would undo
+    :param goal: The score at which the env is registered as solved
     :param rewards: Those of greedy and of random play
     :param least_reward: That of greedy play
     :param return_size: The root mean square of their discounted returns, in the play that has the larger
@@ -85,6 +58,7 @@ class Evidence:
     :param least_gap: The low end of the 95% interval of their difference
     :param actions: How often the greedy policy took each action, where it had a choice
     :param n_states: How many different states those were
+    :param idle_share: The share of greedy episodes that paid one cost at every step, and did not end
     :param masked_share: The share of the played states in which the env forbids some action
     :param illegal_share: The share of the greedy actions that it forbids
     :param features: The parts of the observation that are not images
@@ -97,6 +71,7 @@ class Evidence:
     shares_units: bool
     scales_observations: bool
     scales_rewards: bool
+    goal: float
     peak_rate: float
     mean_rate: float
     rewards: np.ndarray
@@ -108,6 +83,7 @@ class Evidence:
     least_gap: float
     actions: Counter[int]
     n_states: int
+    idle_share: float
     masked_share: float
     illegal_share: float
     features: list[Feature]
@@ -120,6 +96,11 @@ class Evidence:
     @cached_property
     def random(self) -> Mean:
         return self._mean(self.score.random_episodes)
+
+    @property
+    def start(self) -> Mean:
+        """The level of no skill, in the curve's units."""
+        return self.random if self.shares_units and not math.isnan(self.random.value) else self.curve.first
 
     def _mean(self, episodes: list[Episode]) -> Mean:
         """Over the episodes that ended, so it may be NaN. Where none ever does, it is for 1,000 steps."""
@@ -147,10 +128,22 @@ class Evidence:
         return 1 / (1 - self.model.gamma) if self.model.gamma < 1 else math.inf
 
     @property
-    def is_perfect(self) -> bool:
-        """Whether it earned the largest reward seen at every step, for as long as the env let it."""
+    def target_copies(self) -> float:
+        """Since learning started. One with ``tau`` below 1 counts in part."""
+        model = self.model
+        interval = max(model.target_update_interval // model.n_envs, 1) * model.n_envs
+        return max(model.num_timesteps - model.learning_starts, 0) // interval * model.tau
+
+    @property
+    def reach(self) -> float:
+        """How far ahead Q can see. Each copy lets a reward be seen from ``n_steps`` further back."""
+        return (self.target_copies + 1) * self.model.n_steps
+
+    @property
+    def is_solved(self) -> bool:
+        """Whether it reached the env's goal, or earned the largest reward at every step that it was given."""
         lasted = all(episode.is_truncated or episode.is_cut for episode in self.score.episodes)
-        return lasted and self.least_reward == self.rewards.max() > 0
+        return self.greedy.value >= self.goal or (lasted and self.least_reward == self.rewards.max() > 0)
 
     @property
     def has_adam(self) -> bool:
@@ -159,21 +152,21 @@ class Evidence:
 
 
 @np.errstate(all="ignore")  # a diverged net gives NaN
-def gather(model: DQN | QRDQN, agent: Agent, score: Score, played: Score, gap: GapResult | None) -> Evidence:
+def gather(stage: Stage, score: Score, played: Score, gap: GapResult | None) -> Evidence:
     """
     :param played: Greedy and random episodes that kept their steps
-    :param gap: Takes the place of the rougher one that those episodes give
+    :param gap: Takes the place of the one that those episodes give, if it shows more
     """
+    model = stage.model
     greedy, random = _steps(played.episodes), _steps(played.random_episodes)
     values, returns = np.array([step.best for step in greedy]), _returns(played.episodes, model.gamma, True)
-    if gap is not None:
+    ends = np.cumsum([len(episode.steps) for episode in played.episodes])
+    gaps = np.array([part.mean() for part in np.split(values - returns, ends[:-1])])
+    # Only whole episodes are independent. One alone gives NaN.
+    least_gap = gaps.mean() - stdtrit(len(gaps) - 1, 0.975) * np.sqrt(gaps.var() / (len(gaps) - 1))
+    predicted, realized = values.mean(), returns.mean()
+    if gap is not None and not least_gap > gap.interval[0]:
         predicted, realized, least_gap = gap.predicted, gap.realized, gap.interval[0]
-    else:
-        predicted, realized = values.mean(), returns.mean()
-        ends = np.cumsum([len(episode.steps) for episode in played.episodes])
-        gaps = np.array([part.mean() for part in np.split(values - returns, ends[:-1])])
-        # Only whole episodes are independent. One alone gives NaN.
-        least_gap = gaps.mean() - stdtrit(len(gaps) - 1, 0.975) * np.sqrt(gaps.var() / (len(gaps) - 1))
     earned = [
         _returns(episodes, model.gamma, False) for episodes in (played.episodes, played.random_episodes)
     ]
@@ -182,7 +175,9 @@ def gather(model: DQN | QRDQN, agent: Agent, score: Score, played: Score, gap: G
         (sum(step.reward for step in episode.steps), episode.steps[-1].standing.score)
         for episode in played.episodes + played.random_episodes
     ]
-    features, dead_share = _look_inside(agent, greedy + random)
+    with stage.prepared() as (agent, venv, _):
+        features, dead_share = _look_inside(agent, greedy + random)
+        goal = call_on_env(venv, 0, lambda env: getattr(env.unwrapped.spec, "reward_threshold", None))
     wrapper = agent.preprocessing.normalizer()
     rates = [
         model.lr_schedule(left) for left in np.linspace(1, model._current_progress_remaining, 20).clip(0)
@@ -194,6 +189,7 @@ def gather(model: DQN | QRDQN, agent: Agent, score: Score, played: Score, gap: G
         shares_units=all(math.isclose(*pair, rel_tol=1e-3, abs_tol=1e-6) for pair in totals),
         scales_observations=bool(vars(model).get("normalize_observations") or (wrapper and wrapper.norm_obs)),
         scales_rewards=bool(vars(model).get("normalize_rewards") or (wrapper and wrapper.norm_reward)),
+        goal=math.inf if goal is None else goal,
         peak_rate=max(rates),
         mean_rate=float(np.mean(rates)),
         least_reward=min(step.reward for step in greedy),
@@ -205,6 +201,7 @@ def gather(model: DQN | QRDQN, agent: Agent, score: Score, played: Score, gap: G
         least_gap=least_gap,
         actions=Counter(step.action for step in free),
         n_states=len({tuple(part.tobytes() for part in leaves(step.observation)) for step in free}),
+        idle_share=float(np.mean([_is_idle(episode) for episode in played.episodes])),
         masked_share=float(np.mean([step.mask is not None and not step.mask.all() for step in random])),
         illegal_share=float(
             np.mean([step.mask is not None and not step.mask[step.action] for step in greedy])
@@ -216,6 +213,12 @@ def gather(model: DQN | QRDQN, agent: Agent, score: Score, played: Score, gap: G
 
 def _steps(episodes: list[Episode]) -> list[Step]:
     return [step for episode in episodes for step in episode.steps]
+
+
+def _is_idle(episode: Episode) -> bool:
+    rewards = {step.reward for step in episode.steps}
+    ran_out = episode.is_truncated or (episode.is_cut and episode.length >= KEEP)
+    return ran_out and len(rewards) == 1 and max(rewards) < 0
 
 
 def _returns(episodes: list[Episode], gamma: float, bootstrap: bool) -> np.ndarray:

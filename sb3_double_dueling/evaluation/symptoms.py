@@ -20,7 +20,7 @@ def collapsed(run: Evidence) -> Finding | None:
     if not stretches:
         return None
     best, late = max(stretches), run.curve.between(1 - 0.5 / PARTS, 1)
-    first, now = (run.random, run.greedy) if run.shares_units else (stretches[0], late)
+    first, now = run.start, run.greedy if run.shares_units else late
     is_clear = best.exceeds(first, 4) and (best.exceeds(now, 3) or best.exceeds(late, 4))
     if not (is_clear and best.value - now.value > (best.value - first.value) / 3):
         return None
@@ -37,8 +37,8 @@ def collapsed(run: Evidence) -> Finding | None:
 
 def no_better_than_random(run: Evidence) -> Finding | None:
     """Where few episodes leave it in doubt, the end of training decides."""
-    late = run.curve.between(1 - 1 / PARTS, 1)
-    has_learnt = late.exceeds(run.random if run.shares_units else run.curve.between(0, 0.1), 2)
+    late = run.curve.between(1 - 2 / PARTS, 1)
+    has_learnt = late.exceeds(run.start, 2) or late.exceeds(run.curve.first, 2)
     is_ahead = run.greedy.exceeds(run.random, 0 if has_learnt else 2)
     if is_ahead or math.isnan(run.greedy.value - run.random.value):
         return None
@@ -54,11 +54,24 @@ def no_better_than_random(run: Evidence) -> Finding | None:
     )
 
 
+def stuck(run: Evidence) -> Finding | None:
+    """Random play can score far lower than doing nothing, so beating it shows little."""
+    if run.idle_share < 0.5 or no_better_than_random(run):
+        return None
+    return Finding(
+        "stuck",
+        f"In {run.idle_share:.0%} of its episodes it paid the same cost at every step until time ran out.",
+        "It has learnt to avoid penalties, but not yet to reach the goal.",
+        *advise(run.model, n_timesteps=4 * run.model.num_timesteps),
+    )
+
+
 def one_action(run: Evidence) -> Finding | None:
-    """With few states, one action can well be the best in all."""
+    """One action may well be right if there are few states, or if nothing ever did better."""
     if len(run.actions) != 1 or run.model.action_space.n == 1:  # type: ignore[attr-defined]
         return None
-    if run.n_states < 20 and not no_better_than_random(run):
+    record = max([*run.score.random.returns, *(run.curve.means if run.shares_units else [])])
+    if (run.n_states < 20 or run.greedy.value >= record) and not no_better_than_random(run):
         return None
     [(action, times)] = run.actions.items()
     return Finding(
@@ -70,20 +83,21 @@ def one_action(run: Evidence) -> Finding | None:
 
 
 def still_improving(run: Evidence) -> Finding | None:
-    """The last stretch added over a quarter of the whole gain, and not because epsilon fell."""
-    before, late = run.curve.between(1 - 2 / PARTS, 1 - 1 / PARTS), run.curve.between(1 - 1 / PARTS, 1)
-    first = run.random if run.shares_units else run.curve.between(0, 1 / PARTS)
-    if run.is_perfect or not late.exceeds(before, 2):
-        return None
-    if not late.value - before.value > (late.value - first.value) / 4:
-        return None
-    return Finding(
-        "still_improving",
-        f"The mean training return rose from {number(before.value)} to {number(late.value)} between the last "
-        "two fifths of the run.",
-        "The run ended before learning did.",
-        *advise(run.model, n_timesteps=3 * run.model.num_timesteps),
-    )
+    """A rate that falls to 0 flattens the very end of any curve, so a longer stretch is tried too."""
+    for share, name in ((1 / 5, "fifths"), (1 / 3, "thirds")):
+        before, late = run.curve.between(1 - 2 * share, 1 - share), run.curve.between(1 - share, 1)
+        # Steady learning would add a little more than this share of the whole gain.
+        is_steep = late.value - before.value > share * (late.value - run.start.value)
+        is_exploring = run.model.exploration_fraction > 1 - 2 * share  # returns rise as epsilon falls
+        if is_steep and late.exceeds(before, 2) and not (is_exploring or run.is_solved):
+            return Finding(
+                "still_improving",
+                f"The mean training return rose from {number(before.value)} to {number(late.value)} between "
+                f"the last two {name} of the run.",
+                "The run ended before learning did.",
+                *advise(run.model, n_timesteps=3 * run.model.num_timesteps),
+            )
+    return None
 
 
 def more_exploration(run: Evidence) -> dict[str, float]:
@@ -100,4 +114,4 @@ def more_exploration(run: Evidence) -> dict[str, float]:
     return {"exploration_fraction": max(model.exploration_fraction, 0.3)} | settings
 
 
-SYMPTOMS = (collapsed, no_better_than_random, one_action, still_improving)
+SYMPTOMS = (collapsed, no_better_than_random, stuck, one_action, still_improving)

@@ -18,9 +18,10 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, evaluate, measure_prediction_gap
 from sb3_double_dueling.evaluation import diagnosis
+from sb3_double_dueling.evaluation.curve import Curve
 from sb3_double_dueling.evaluation.diagnosis import diagnose, findings_from
 from sb3_double_dueling.evaluation.episodes import Episode
-from sb3_double_dueling.evaluation.evidence import Curve, Evidence, Feature
+from sb3_double_dueling.evaluation.evidence import Evidence, Feature
 from sb3_double_dueling.evaluation.score import Score
 from tests import helpers
 from tests.helpers import assert_same_weights, image, make, weights
@@ -43,6 +44,7 @@ def run(cls=DoubleDuelingDQN, settings=None, curve=RISING, greedy=200, random=20
         shares_units=True,
         scales_observations=False,
         scales_rewards=False,
+        goal=math.inf,
         peak_rate=1e-3,
         mean_rate=1e-3,
         rewards=np.array([0.0, 1.0]),
@@ -54,6 +56,7 @@ def run(cls=DoubleDuelingDQN, settings=None, curve=RISING, greedy=200, random=20
         least_gap=-1.0,
         actions=Counter({0: 500, 1: 500}),
         n_states=1_000,
+        idle_share=0.0,
         masked_share=0.0,
         illegal_share=0.0,
         features=[Feature("obs[0]", -2, 2), Feature("obs[1]", 0, 1), Feature("obs[2]", 1, 1)],
@@ -110,7 +113,12 @@ CASES = [
         {"buffer_size": 20_000},
     ),
     ("no_better_than_random", FAILED, {"n_timesteps": 80_000}),
-    ("one_action", {"actions": Counter({1: 900})}, {"exploration_fraction": 0.3, "exploration_repeat": 40}),
+    ("stuck", {"idle_share": 1.0}, {"n_timesteps": 80_000}),
+    (
+        "one_action",
+        {"actions": Counter({1: 900}), "greedy": 195},
+        {"exploration_fraction": 0.3, "exploration_repeat": 40},
+    ),
     ("still_improving", {"curve": [20 + step**2 / 2 for step in range(20)]}, {"n_timesteps": 60_000}),
 ]
 
@@ -148,7 +156,8 @@ def test_a_stock_model_is_told_which_class_has_the_setting():
         {"features": [Feature("x", 0, 5_000)], "scales_observations": True},
         {"return_size": 1e-3},
         {"settings": {"gamma": 0.8}, "largest_q": 5.0},
-        {"actions": Counter({1: 900}), "n_states": 2},
+        {"actions": Counter({1: 900}), "greedy": 195, "n_states": 2},
+        {"actions": Counter({1: 900})},
         {"curve": RISING[:14] + [150] * 6, "greedy": 150, "noise": 150},
         {
             "curve": [20 + step**2 / 2 for step in range(20)],
@@ -156,6 +165,7 @@ def test_a_stock_model_is_told_which_class_has_the_setting():
             "noise": 300,
             "greedy": 900,
         },
+        {"curve": [20 + step**2 / 2 for step in range(20)], "goal": 195},
         OVER,
     ],
 )
@@ -167,6 +177,8 @@ def test_q_that_has_not_come_down_to_a_negative_return_is_not_overestimation():
     gap = {"predicted": -10.0, "realized": -100.0, "least_gap": 89.0}
     found = findings_from(run(DQN, {"target_update_interval": 10_000}, **gap, **FAILED))
     assert names(found) == ["too_few_target_copies", "no_better_than_random"]
+    assert findings_from(run(DQN, {"target_update_interval": 100}, **gap)) == []
+    assert names(findings_from(run(DQN, {"target_update_interval": 20}, **gap))) == ["overestimation"]
 
 
 @pytest.fixture
@@ -209,6 +221,15 @@ def test_it_counts_the_illegal_actions_of_a_model_without_masks(evidence):
     assert run.masked_share == run.illegal_share == 0.75
 
 
+def test_it_knows_an_envs_goal_and_a_policy_that_idles(evidence):
+    run = evidence(make("MountainCar-v0"), max_steps=500)
+    assert (run.goal, run.idle_share, run.shares_units) == (-110, 1, True)
+    run = evidence(
+        make(gym.wrappers.TransformReward(helpers.Counter(), lambda reward: -reward)), max_steps=50
+    )
+    assert (run.goal, run.idle_share, run.shares_units) == (math.inf, 0, False)
+
+
 def test_a_stock_models_curve_is_its_last_episodes():
     model = make(helpers.Counter(length=10), DQN, learning_starts=10_000).learn(2_000)
     curve = Curve(model)
@@ -225,7 +246,8 @@ def test_it_keeps_to_its_steps_and_uses_what_it_is_given(evidence, monkeypatch):
     steps.clear()
     run = evidence(model, max_steps=300, score=score, gap=gap)
     assert 250 < len(steps) - setting_up <= 300
-    assert run.score.episodes == score.episodes and run.least_gap == gap.interval[0]
+    assert run.score.episodes == score.episodes and run.least_gap >= gap.interval[0]
+    assert evidence(model, max_steps=20, gap=replace(gap, interval=(1e3, 2e3))).least_gap == 1e3
 
 
 def test_it_repeats_and_leaves_training_as_it_was():
