@@ -1,0 +1,1 @@
+"""Whether diagnose finds causes that were planted, and leaves healthy runs alone."""
