@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import add
 from typing import Any
 
 import torch as th
@@ -15,14 +16,18 @@ class _Noise:
 
     def __init__(self, generator: th.Generator | None = None, sizes: tuple[int, ...] = ()) -> None:
         self._source: dict[str, Any] = {} if generator is None else {"generator": generator}
-        self._sizes, self._ready = sizes, list[th.Tensor]()
+        self._sizes, self._next = sizes, 0
 
-    def take(self, size: int, device: th.device) -> th.Tensor:
-        if not self._ready or len(self._ready[0]) != size:
-            sizes = self._sizes if self._sizes[:1] == (size,) else (size,)
-            drawn = th.cat([th.randn(count, device=device, **self._source) for count in sizes])
-            self._ready = list((drawn.sign() * drawn.abs().sqrt()).split_with_sizes(sizes))
-        return self._ready.pop(0)
+    def take(self, ends: tuple[int, int], device: th.device) -> tuple[th.Tensor, th.Tensor]:
+        """The noise on a layer's inputs and on its outputs."""
+        if self._sizes[self._next : self._next + 2] != ends or not self._next:
+            sizes = self._sizes if self._sizes[:2] == ends else ends
+            counts = map(add, sizes[::2], sizes[1::2])
+            drawn = th.cat([th.randn(count, device=device, **self._source) for count in counts])
+            self._sizes, self._next = sizes, 0
+            self._ready = (drawn.sign() * drawn.abs().sqrt()).split_with_sizes(sizes)
+        self._next += 2
+        return self._ready[self._next - 2], self._ready[self._next - 1]
 
 
 _NOISE: ContextVar[_Noise | None] = ContextVar("noise", default=None)
@@ -87,8 +92,7 @@ class NoisyLinear(nn.Module):
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         if (source := _NOISE.get()) is None and not self.training:
             return F.linear(inputs, self.weight, self.bias)
-        drawn = (source or _Noise()).take(self.in_features + self.out_features, inputs.device)
-        noise_in, noise_out = drawn.split_with_sizes((self.in_features, self.out_features))
+        noise_in, noise_out = (source or _Noise()).take((self.in_features, self.out_features), inputs.device)
         if inputs.numel() == self.in_features:  # for one row it is quicker not to build the noisy weights
             scattered = F.linear(inputs * noise_in, self.weight_sigma, self.bias_sigma)
             return th.addcmul(F.linear(inputs, self.weight, self.bias), scattered, noise_out)
@@ -97,8 +101,9 @@ class NoisyLinear(nn.Module):
 
 
 def noise_sizes(module: nn.Module) -> tuple[int, ...]:
-    """How many random numbers each of the module's noisy layers takes."""
-    return tuple(x.in_features + x.out_features for x in module.modules() if isinstance(x, NoisyLinear))
+    """The numbers of inputs and of outputs of each noisy layer, end to end."""
+    layers = [layer for layer in module.modules() if isinstance(layer, NoisyLinear)]
+    return tuple(size for layer in layers for size in (layer.in_features, layer.out_features))
 
 
 @contextmanager

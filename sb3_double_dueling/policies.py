@@ -124,10 +124,10 @@ COUNTERPARTS: dict[type[BasePolicy], type[ValuePolicy]] = {
     qrdqn_policies.MultiInputPolicy: QuantileMultiInputPolicy,
 }
 _NETWORKS: list[type[BasePolicy]] = [ValueNetwork, dqn_policies.QNetwork, qrdqn_policies.QuantileNetwork]
-_GREEDY = (BasePolicy.predict, *(owner._predict for owner in _NETWORKS + list(COUNTERPARTS)))
+_GREEDY = {BasePolicy.predict, *(owner._predict for owner in _NETWORKS + list(COUNTERPARTS))}
 
 
 def is_greedy(policy: BasePolicy, net: ValueNetwork) -> bool:
     """Whether no override in the policy or its network chooses another action than the best."""
     methods = (policy.predict, policy._predict, getattr(net, "_predict", None))
-    return all(getattr(method, "__func__", None) in _GREEDY for method in methods)
+    return _GREEDY.issuperset([getattr(method, "__func__", None) for method in methods])

@@ -151,11 +151,12 @@ def quantile_huber_loss(predictions: th.Tensor, targets: th.Tensor) -> th.Tensor
     predictions, targets = predictions - centre, targets - centre
     errors = (targets.unsqueeze(1) - predictions.unsqueeze(2)).detach()
 
-    def huber_sums(slopes: th.Tensor) -> th.Tensor:
+    def weighted_sum(slopes: th.Tensor, weights: th.Tensor) -> th.Tensor:
         # Huber's loss is slope * error - slope**2 / 2, with the clipped error as a constant slope.
         # Summed in this order, its gradient needs no pass over all pairs.
-        linear = (slopes @ targets.unsqueeze(2)).squeeze(2) - slopes.sum(dim=2) * predictions
-        return linear - th.linalg.vector_norm(slopes, dim=2).square() / 2
+        by_target = (weights.expand(len(slopes), 1, -1) @ slopes).squeeze(1) * targets
+        by_prediction = slopes.sum(dim=2) * predictions + th.linalg.vector_norm(slopes, dim=2).square() / 2
+        return by_target.sum(dim=1) - (weights * by_prediction).sum(dim=1)
 
-    too_low, too_high = huber_sums(errors.clamp(0, 1)), huber_sums(errors.clamp(-1, 0))
-    return (levels * too_low + (1 - levels) * too_high).sum(dim=1) / n_quantiles
+    too_low = weighted_sum(errors.clamp(0, 1), levels)
+    return (too_low + weighted_sum(errors.clamp(-1, 0), 1 - levels)) / n_quantiles

@@ -100,11 +100,12 @@ def test_an_objective_of_the_wrong_shape_is_refused(method):
         metrics(objective=type("Wrong", (td.Objective,), {method: wrong})())
 
 
-def test_quantile_loss_equals_sb3_contribs():
-    predictions, targets = 3 * th.randn(2, 16, 9, generator=th.Generator().manual_seed(0))
-    th.testing.assert_close(
-        td.quantile_huber_loss(predictions, targets).mean(), quantile_huber_loss(predictions, targets)
-    )
+@pytest.mark.parametrize("offset", [0, 10_000])
+def test_quantile_loss_and_its_gradients_equal_sb3_contribs(offset):
+    values = (offset + 3 * th.randn(2, 16, 9, generator=th.Generator().manual_seed(0))).requires_grad_()
+    losses = td.quantile_huber_loss(*values).mean(), quantile_huber_loss(*values)
+    th.testing.assert_close(*losses)
+    th.testing.assert_close(*(th.autograd.grad(loss, values)[0] for loss in losses))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from benchmarks.speed.workloads import Workload
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN
 
 Advance = Callable[[int], Any]
+#: The module that each other library needs.
+PEERS = {"SBX": "sbx", "Tianshou": "tianshou"}
 EPSILON = 0.05
 COMMON = {
     "exploration_initial_eps": EPSILON,
@@ -143,7 +145,7 @@ def tianshou(workload: Workload, device: str) -> Advance:
     return advance
 
 
-#: A timed round is too short for compile="auto" to choose compiling, so both of its choices are timed.
+#: A timed round is too short for compile="auto" to choose capturing, so both of its choices are timed.
 CONTENDERS: dict[str, Callable[[Workload, str], Advance | None]] = {
     "SB3": sb3,
     "obvious subclass": obvious,

@@ -22,7 +22,6 @@ class Workload:
     """
     :param env: An id, or a function that makes the env.
     :param steps: Env steps in each timed round.
-    :param run_length: Steps in a typical whole run.
     :param settings: Arguments that every SB3-style contender gets.
     :param options: Arguments that only ours has. The others run without that feature.
     :param quantiles: Whether the contenders are QR-DQNs.
@@ -30,7 +29,6 @@ class Workload:
 
     env: str | Callable[[], gym.Env]
     steps: int
-    run_length: int = 100_000
     policy: str = "MlpPolicy"
     settings: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
@@ -59,14 +57,13 @@ MAIN = {
     "cartpole-zoo": Workload(
         "CartPole-v1",
         1024,
-        50_000,
         settings=WIDE_NET | {"batch_size": 64, "train_freq": 256, "gradient_steps": 128},
     ),
     "lunar-zoo": Workload(
         "LunarLander-v3", 300, settings=WIDE_NET | {"batch_size": 128, "gradient_steps": 4}
     ),
     "minipong": Workload("MiniPong-v0", 300, policy="CnnPolicy"),
-    "atari": Workload(pong, 60, 10_000_000, "CnnPolicy", wrap=lambda env: VecFrameStack(env, 4)),
+    "atari": Workload(pong, 60, "CnnPolicy", wrap=lambda env: VecFrameStack(env, 4)),
 }
 
 SMALL_CNN = {"policy_kwargs": {"features_extractor_class": SmallCNN, "net_arch": []}}

@@ -130,7 +130,8 @@ class Accelerator:
         if state[0].is_cpu:
             from sb3_double_dueling.backends.cpu import Session
 
-            return Session(partial(function, *arguments), leaves(*arguments), state)
+            with th.inference_mode(False):  # later calls could not refill its tensors
+                return Session(partial(function, *arguments), leaves(*arguments), state)
         from sb3_double_dueling.backends.cuda import CudaGraph, Upload
 
         with _CAPTURING, _leaving_no_trace(state):

@@ -24,6 +24,7 @@ TYPES = {
     th.bool: 9,
     th.float64: 11,
 }
+_PRODUCTS = ("Gemm", "MatMul", "Conv")
 Shape = tuple[int, ...]
 
 
@@ -131,9 +132,8 @@ class Graph:
 
     def work(self) -> int:
         """About how many multiplications its matrix products take."""
-        products = [node for node in self._nodes.values() if node.kind in ("Gemm", "MatMul", "Conv")]
-        sizes = [[math.prod(part.shape) for part in (node, *node.inputs[:2])] for node in products]
-        return sum(math.isqrt(math.prod(three)) for three in sizes)
+        products = [(made, *node.inputs[:2]) for made, node in self._nodes.items() if node.kind in _PRODUCTS]
+        return sum(math.isqrt(math.prod(size for part in three for size in part.shape)) for three in products)
 
     def serialize(self, outputs: Sequence[Value]) -> tuple[bytes, list[Value], list[Value]]:
         """The model, the inputs that it reads, and a value of its own for each output."""

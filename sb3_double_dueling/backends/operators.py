@@ -17,8 +17,8 @@ from sb3_double_dueling.backends.graph import Value
 from sb3_double_dueling.backends.memory import Memory
 
 Operand = th.Tensor | float
-#: ONNX Runtime loops over the last axis alone. With more elements than this, it pays to drop one of length 1.
-FEW_ELEMENTS = 128
+#: ONNX Runtime broadcasts row by row, which is slow for many short rows.
+FEW_ELEMENTS, SHORT_ROW = 1024, 8
 
 
 class Call:
@@ -35,6 +35,11 @@ class Call:
             return self.read(operand, dtype or self.dtype, expand=False)
         return self.graph.constant(operand, dtype or self.dtype)
 
+    def _widened(self, value: Value, width: int) -> Value:
+        if value.shape[-1:] != (1,):
+            return value
+        return self.graph.add("Concat", [value] * width, (*value.shape[:-1], width), value.dtype, axis=-1)
+
     def broadcasting(self, kind: str, *inputs: Value) -> Value:
         """An elementwise node. Its result may be in another shape than ``out``."""
         graph, shape = self.graph, np.broadcast_shapes(*(value.shape for value in inputs))
@@ -43,6 +48,8 @@ class Call:
         full = [graph.as_made(value).shape for value in inputs if value.shape]
         if shape[-1:] == (1,) and math.prod(shape) > FEW_ELEMENTS:
             inputs, shape = tuple(graph.reshape(value, value.shape[:-1]) for value in inputs), shape[:-1]
+        elif math.prod(shape) > FEW_ELEMENTS and shape[-1] <= SHORT_ROW:
+            inputs = tuple(self._widened(value, shape[-1]) for value in inputs)
         elif full and all(math.prod(part) == math.prod(shape) for part in full):  # any shape will do
             shape = max(full, key=full.count)
             inputs = tuple(graph.reshape(value, shape) if value.shape else value for value in inputs)
@@ -174,6 +181,7 @@ NODES: dict[str, Callable[..., Any]] = {
     "gelu": lambda call, x, approximate="none": call.node(
         "Gelu", call.read(x), approximate=approximate.encode()
     ),
+    "_prelu_kernel": lambda call, x, slopes: call.node("PRelu", call.read(x), call.operand(slopes)),
     "leaky_relu": lambda call, x, slope=0.01: call.node("LeakyRelu", call.read(x), alpha=float(slope)),
     "_softmax": lambda call, x, axis, _: call.node("Softmax", call.read(x), axis=axis),
     "_log_softmax": lambda call, x, axis, _: call.node("LogSoftmax", call.read(x), axis=axis),
@@ -209,7 +217,7 @@ def _scaled(operator: Callable, left: th.Tensor, right: Operand, alpha: float = 
 
 
 def _power(base: Operand, exponent: Operand) -> Any:
-    quick = {0.5: th.sqrt, 1: th.clone, 2: lambda x: x * x, 3: lambda x: x * x * x}
+    quick: dict[float, Callable] = {0.5: th.sqrt, 1: th.clone, 2: lambda x: x * x, 3: lambda x: x * x * x}
     return (
         NotImplemented if isinstance(exponent, th.Tensor) or exponent not in quick else quick[exponent](base)
     )

@@ -62,7 +62,7 @@ def _ahead(n_envs: int, n_steps: int, gamma: float) -> tuple[np.ndarray, np.ndar
 def _split(field: Arrays | None, count: int) -> Iterable[Arrays | None]:
     if isinstance(field, dict):
         parts = zip(*(_split(part, count) for part in field.values()), strict=True)
-        return (dict(zip(field, pieces, strict=True)) for pieces in parts)  # type: ignore[arg-type]
+        return (dict(zip(field, pieces, strict=True)) for pieces in parts)
     return repeat(None) if field is None else field.reshape(count, -1, *field.shape[1:])
 
 

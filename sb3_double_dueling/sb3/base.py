@@ -90,6 +90,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     dueling: bool
     noisy: bool
     loss: str
+    compile: bool | str
     action_masking: bool
     exploration_rate: float
     exploration_schedule: Any
@@ -155,7 +156,10 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         raise NotImplementedError
 
     def _nets(self) -> tuple[ValueNetwork, ValueNetwork]:
-        return getattr(self.policy, self._net_name), getattr(self.policy, f"{self._net_name}_target")
+        return self._online_net(), getattr(self.policy, f"{self._net_name}_target")
+
+    def _online_net(self) -> ValueNetwork:
+        return getattr(self.policy, self._net_name)
 
     def _setup_model(self) -> None:
         for name in {"_last_obs", "_last_original_obs"} & vars(self).keys():  # SB3's load writes to __dict__
@@ -356,7 +360,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             return
         self._prepare_learner()
         is_own = getattr(self.predict, "__func__", None) is DoubleDuelingBase.predict
-        self._acts_directly = is_own and is_greedy(self.policy, self._nets()[0])
+        self._acts_directly = is_own and is_greedy(self.policy, self._online_net())
         self._loop = Loop(self, self.collector, self._current_settings)
         try:
             with training_here(), closing(self._loop):
@@ -460,7 +464,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             step = Step(buffer_action, *result, pending.next_masks, pending.raw)
         collector.store(replay_buffer, step, settings.cut_returns)
         if settings.normalize_observations or settings.normalize_rewards:
-            collector.update_statistics(self._nets()[0].scaler, obs, step, settings.gamma)
+            collector.update_statistics(self._online_net().scaler, obs, step, settings.gamma)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout may run past the end, where a linear learning rate would turn negative.
@@ -511,7 +515,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             raise ValueError(f"The learning rate schedule gave {rate} at step {self.num_timesteps}. Fix it.")
         learner.set_scalars(rate, settings.max_grad_norm)
         if not self._n_updates and (settings.normalize_observations or settings.normalize_rewards):
-            fit_statistics(self._nets()[0].scaler, buffer, settings.gamma, normalizer)
+            fit_statistics(self._online_net().scaler, buffer, settings.gamma, normalizer)
         if settings.prioritized_replay:
             self._logger.record(
                 "train/priority_beta", beta := settings.beta(self._current_progress_remaining)

@@ -26,17 +26,20 @@ if TYPE_CHECKING:
 
 def _as_batch(policy: BasePolicy, obs: Any) -> tuple[Any, bool]:
     """The observations with a batch axis, and whether they came with one."""
-    space = policy.observation_space
-    is_stock = getattr(policy.obs_to_tensor, "__func__", None) is BasePolicy.obs_to_tensor
+    space, batch = policy.observation_space, None
+    # SB3's way takes as long as the net's pass, so it is left to the rarer layouts.
     if (
-        is_stock and type(obs) is np.ndarray and type(space) is spaces.Box
-    ):  # SB3's way takes as long as the net
-        if obs.shape == space.shape:
-            return obs[None], False
-        if obs.shape[1:] == space.shape:
-            return obs, True
-    batch, is_batch = policy.obs_to_tensor(obs)
-    check_discrete_parts(batch, space)
+        getattr(policy.obs_to_tensor, "__func__", None) is BasePolicy.obs_to_tensor
+        and space.shape is not None
+    ):
+        array = np.asarray(obs)
+        is_batch = array.shape != space.shape
+        if not is_batch or array.shape[1:] == space.shape:
+            batch = array if is_batch else array[None]
+    if batch is None or batch.dtype.kind not in "biuf":
+        batch, is_batch = policy.obs_to_tensor(obs)
+    if type(space) is not spaces.Box:
+        check_discrete_parts(batch, space)
     return batch, is_batch
 
 
@@ -52,19 +55,19 @@ def predict(
     action_masks: Any,
 ) -> np.ndarray:
     """The actions, in the env's own form."""
-    policy, net, space = model.policy, _resting(model._nets()[0]), model.action_space
+    policy, net, space = model.policy, _resting(model._online_net()), model.action_space
     adapter = Adapter.of(space)
     batch, is_batch = _as_batch(policy, seen := adapter.observation(observation))
-    n_states = len(leaves(batch)[0])
+    n_states, first = len(leaves(batch)[0]), int(space.start)
     masks = as_masks(adapter.masks(action_masks), n_states, int(space.n), required=model.action_masking)
 
     def choose() -> np.ndarray:
         if masks is None and not is_greedy(policy, net):
             return policy.predict(seen, deterministic=deterministic)[0].reshape(n_states)
         sizes = noise_sizes(net) if model.noisy and not deterministic else ()
-        name, function = f"greedy {sizes} {masks is None}", partial(greedy, net, sizes)
-        (columns,) = inference(net, model.compile, name, function, batch, masks)
-        return columns + space.start if space.start else columns
+        name = "noisy" if sizes else "greedy"
+        (columns,) = inference(net, model.compile, name, partial(greedy, net, sizes), batch, masks)
+        return columns + first if first else columns
 
     if deterministic:
         actions = adapter.env_actions(choose())
@@ -79,5 +82,5 @@ def q_values(model: "DoubleDuelingBase", observation: Arrays) -> np.ndarray:
     """Always by torch, so that equal weights give equal digits."""
     tensors, is_batch = model.policy.obs_to_tensor(Adapter.of(model.action_space).observation(observation))
     with th.no_grad():
-        values = td.expectation(td.as_values(_resting(model._nets()[0])(tensors))).numpy(force=True)
+        values = td.expectation(td.as_values(_resting(model._online_net())(tensors))).numpy(force=True)
     return values if is_batch else values[0]

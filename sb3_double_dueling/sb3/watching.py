@@ -43,7 +43,7 @@ class Watcher:
             return self.settings
         before, settings = self.settings, _read(model)
         checks.check_settings(settings, model.objective, model.n_envs)
-        checks.check_network(model._nets()[0], settings, model.policy_class.__name__)
+        checks.check_network(model._online_net(), settings, model.policy_class.__name__)
         model._distance()
         if settings.learning_rate != before.learning_rate:
             model._setup_lr_schedule()

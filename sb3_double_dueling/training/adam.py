@@ -94,7 +94,7 @@ class HeldAdam:
             self._counts.fill(self._counts.item(0) + 1)
             _KERNEL(*tensors, **options)
         else:
-            torch_adam(*tensors, fused=True, decoupled_weight_decay=True, **options)
+            torch_adam(*tensors, **options | dict(fused=True, decoupled_weight_decay=True))
 
 
 def is_plain_adam(optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> bool:

@@ -32,7 +32,7 @@ class Structure(NamedTuple):
     own_weights: bool = False
     #: Whether a layer may act otherwise in training mode. Switching takes as long as a small net's pass.
     has_modes: bool = True
-    #: How many random numbers each noisy layer takes.
+    #: As ``heads.noise_sizes`` gives them.
     noise_sizes: tuple[int, ...] = ()
 
 
