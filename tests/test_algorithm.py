@@ -72,7 +72,7 @@ def test_signature_extends_the_stock_one(ours, stock):
 
     assert issubclass(ours, stock)
     assert positional(ours) == positional(stock)
-    assert inspect.signature(ours.learn).parameters["total_timesteps"].default == 100_000
+    assert make(cls=ours).learn(callback=lambda *_: False)._total_timesteps == 100_000
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])
