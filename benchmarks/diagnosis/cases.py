@@ -1,4 +1,4 @@
-"""The runs. The last env of each cause, and the last six of ``GOOD``, shaped no rule."""
+"""The runs. The last env of each cause, and the last six of ``GOOD``, shaped no rule in that role."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -84,12 +84,14 @@ def one_action(run: Evidence) -> Finding | None:
 
 def still_improving(run: Evidence) -> Finding | None:
     """A rate that falls to 0 flattens the very end of any curve, so a longer stretch is tried too."""
+    if run.is_solved or collapsed(run):
+        return None
     for share, name in ((1 / 5, "fifths"), (1 / 3, "thirds")):
         before, late = run.curve.between(1 - 2 * share, 1 - share), run.curve.between(1 - share, 1)
         # Steady learning would add a little more than this share of the whole gain.
         is_steep = late.value - before.value > share * (late.value - run.start.value)
         is_exploring = run.model.exploration_fraction > 1 - 2 * share  # returns rise as epsilon falls
-        if is_steep and late.exceeds(before, 2) and not (is_exploring or run.is_solved):
+        if is_steep and late.exceeds(before, 2) and not is_exploring:
             return Finding(
                 "still_improving",
                 f"The mean training return rose from {number(before.value)} to {number(late.value)} between "

@@ -16,6 +16,8 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
+from benchmarks.diagnosis.__main__ import examine
+from benchmarks.diagnosis.cases import Case
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, evaluate, measure_prediction_gap
 from sb3_double_dueling.evaluation import diagnosis
 from sb3_double_dueling.evaluation.curve import Curve
@@ -297,6 +299,23 @@ def test_masked_and_endless_envs(env):
     model = make(env(), DoubleDuelingQRDQN, action_masking=env is helpers.masked_env).learn(40)
     found = names(diagnose(model, max_steps=300))
     assert "too_few_updates" in found and "masks_unused" not in found
+
+
+def test_adapted_spaces_from_a_file(tmp_path):
+    def env():
+        parts = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1e4, (2,))])
+        return helpers.Sampled(parts)
+
+    model = DoubleDuelingDQN.from_preset(env, n_timesteps=200, normalize_observations=False, verbose=0)
+    model.learn().save(tmp_path / "model.zip")
+    found = diagnose(DoubleDuelingDQN.load(tmp_path / "model.zip"), env, max_steps=200)
+    assert "unscaled_observations" in names(found) and found == diagnose(model, max_steps=200)
+
+
+def test_the_benchmark_follows_the_advice(tmp_path):
+    case = Case("masks_unused", "Shelf", {"action_masking": False, "n_timesteps": 400})
+    found, (before, after) = examine(case, 0, tmp_path)
+    assert found[0] == "masks_unused" and after > before
 
 
 def test_untrained_and_broken_networks():
