@@ -23,6 +23,7 @@ def pooled_interval(values: np.ndarray, streams: np.ndarray) -> tuple[float, flo
     n, mean = len(counts), values.mean()
     # Each stream's pull on the pooled mean: with equal counts, its own mean minus the pooled one.
     pulls = np.bincount(streams, weights=values - mean) / counts.mean()
+    pulls -= pulls.mean()  # what rounding left would pass for a huge skew where all streams are alike
     spread, quantile = pulls.std(ddof=1), stdtrit(n - 1, 0.975)
     # Student's interval misses on the side of the long tail. That side gets the Cornish-Fisher skew term.
     skew = np.mean((pulls / spread) ** 3) if spread else 0.0

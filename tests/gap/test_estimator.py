@@ -295,3 +295,10 @@ def test_bad_settings_are_named(setting):
 def test_a_model_without_q_values_is_refused():
     with pytest.raises(ValueError, match="not a PPO"):
         measure_prediction_gap(PPO("MlpPolicy", Leaky(), device="cpu"))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_equal_streams_give_an_interval_of_no_width(seed):
+    values = np.random.default_rng(seed).normal(3, 100, 37)
+    interval = pooled_interval(np.tile(values, 7), np.repeat(range(7), 37))
+    assert interval == pytest.approx([values.mean()] * 2, abs=1e-9)
