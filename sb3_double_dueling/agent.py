@@ -15,7 +15,8 @@ from torch import nn
 
 import sb3_double_dueling
 from sb3_double_dueling import td
-from sb3_double_dueling.backends.inference import Inference
+from sb3_double_dueling.backends.inference import Inference, nan_as_highest
+from sb3_double_dueling.backends.snapshot import is_known
 from sb3_double_dueling.common.files import PathOrFile, atomic_write
 from sb3_double_dueling.common.trees import Arrays, Tensors, by_key, for_each, from_keys, leaves
 from sb3_double_dueling.envs.adapting import Adapter
@@ -110,8 +111,9 @@ class Agent(nn.Module):
             for key, (mean, deviation, clip) in self._statistics.items()
         }
         values = td.as_values(self.network(from_keys(frames | normalized)))
-        actions = td.greedy_actions(values, mask) + int(self.action_space.start)
-        return actions, td.expectation(values), from_keys(frames)
+        q_values = td.expectation(values)
+        columns = td.greedy_actions(q_values if mask is None else nan_as_highest(q_values), mask)
+        return columns + int(self.action_space.start), q_values, from_keys(frames)
 
     def reset(self) -> None:
         """Forget the frames so far. Call it when an episode starts."""
@@ -147,9 +149,9 @@ class Agent(nn.Module):
             self._check_shape(key, parts[key].shape[1:])
         check_discrete_parts(observations, self.inputs)
         masks = as_masks(masks, len(parts[key]), int(self.action_space.n), self.action_masking)
-        name, arguments = f"{masks is None} {self._state is None}", (from_keys(parts), masks, self._state)
+        compile = is_known(self.forward) and self._compile  # a subclass's may read any attribute
         actions, q_values, *frames = self._inference(
-            self.network, self._compile, name, self._outputs, *arguments
+            self.network, compile, "step", self._outputs, from_keys(parts), masks, self._state
         )
         if frames:
             self._state = from_keys(dict(zip(parts, frames, strict=True)))

@@ -1,13 +1,15 @@
 """Running functions through captures of them where those can be made, and eagerly otherwise."""
 
+import pickle
+import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch as th
 
 from sb3_double_dueling.backends.snapshot import Snapshot
@@ -25,7 +27,6 @@ MOST_LAYOUTS = 32
 #: The thread of each run that is under way.
 _TRAINING: list[int] = []
 _CAPTURING = threading.RLock()
-_LAYOUT = attrgetter("shape", "dtype")
 
 
 @contextmanager
@@ -103,8 +104,17 @@ class Accelerator:
         :param read_at_once: Whether the caller reads the outputs straight away, on the CPU.
         """
         self._calls += 1
-        inputs = leaves(*arguments)
-        layout = [*map(_LAYOUT, inputs)]
+        inputs: list[Any] = []
+        layout: list[Any] = []
+        for part in arguments:
+            if part is None:
+                layout.append(None)
+            elif isinstance(part, dict):  # its order may differ between calls
+                inputs += part.values()
+                layout.append([(key, array.shape, array.dtype) for key, array in part.items()])
+            else:
+                inputs.append(part)
+                layout.append((part.shape, part.dtype))
         for known, program in self._programs.get(name, ()):  # comparing is quicker than hashing
             if known == layout:
                 return program and program(inputs)
@@ -130,8 +140,12 @@ class Accelerator:
         if state[0].is_cpu:
             from sb3_double_dueling.backends.cpu import Session
 
+            before, draws = Snapshot(self.snapshot.roots), _outside_draws()
             with th.inference_mode(False):  # later calls could not refill its tensors
-                return Session(partial(function, *arguments), leaves(*arguments), state)
+                session = Session(partial(function, *arguments), leaves(*arguments), state)
+            if before.custom_code() and (before.changed() or _outside_draws() != draws):
+                raise Unsupported("the network sets its own attributes, or draws numbers outside torch")
+            return session
         from sb3_double_dueling.backends.cuda import CudaGraph, Upload
 
         with _CAPTURING, _leaving_no_trace(state):
@@ -150,6 +164,10 @@ class Accelerator:
             self._warns = False
             message = f"Running eagerly, which is slower: {reason}. Pass compile=False to skip the attempt."
             warnings.warn(message, EagerFallbackWarning, stacklevel=2)
+
+
+def _outside_draws() -> tuple[Any, ...]:
+    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 @contextmanager

@@ -59,6 +59,7 @@ class Session:
                 bind(value.name, "cpu", 0, TYPES[value.dtype], value.shape, tensor.data_ptr())
         # The public method's checks take a quarter as long as a small net's pass.
         self._run = partial(session._sess.run_with_iobinding, binding._iobinding, None)
+        self._run()  # some faults show only now, while the caller can still fall back
 
     def __call__(self, arguments: Sequence[np.ndarray | th.Tensor]) -> list[np.ndarray]:
         for index, staged in enumerate(self._arguments):

@@ -18,11 +18,15 @@ TYPES = {
     th.float32: 1,
     th.uint8: 2,
     th.int8: 3,
+    th.uint16: 4,
     th.int16: 5,
     th.int32: 6,
     th.int64: 7,
     th.bool: 9,
+    th.float16: 10,
     th.float64: 11,
+    th.uint32: 12,
+    th.uint64: 13,
 }
 _PRODUCTS = ("Gemm", "MatMul", "Conv")
 Shape = tuple[int, ...]
@@ -109,10 +113,8 @@ class Graph:
         return self.add("Expand", [value, self.constant(shape)], shape, value.dtype)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
-        shape, moved = (
-            [value.shape[axis] for axis in order],
-            [axis for axis in order if value.shape[axis] > 1],
-        )
+        shape = [value.shape[axis] for axis in order]
+        moved = [axis for axis in order if value.shape[axis] > 1]
         if moved == sorted(moved):
             return self.reshape(value, shape)
         return self.add("Transpose", [value], shape, value.dtype, perm=tuple(order))
@@ -126,9 +128,9 @@ class Graph:
     def cast(self, value: Value, dtype: th.dtype) -> Value:
         if self._source(value, "Cast").dtype == th.bool:
             value = self._source(value, "Cast")
-        return (
-            value if value.dtype == dtype else self.add("Cast", [value], value.shape, dtype, to=TYPES[dtype])
-        )
+        if value.dtype == dtype:
+            return value
+        return self.add("Cast", [value], value.shape, dtype, to=TYPES.get(dtype))
 
     def work(self) -> int:
         """About how many multiplications its matrix products take."""

@@ -25,6 +25,11 @@ def _without_gradients(function: Callable[..., list[th.Tensor]], *arguments: Any
         return function(*arguments)
 
 
+def nan_as_highest(values: th.Tensor) -> th.Tensor:
+    """As torch's argmax takes it. ONNX Runtime's would prefer a mask's minus infinity."""
+    return values.masked_fill(values.isnan(), th.inf)
+
+
 class Inference:
     """Captures only on a CPU, and runs eagerly without a warning where it cannot. Threads may share it."""
 
@@ -61,7 +66,8 @@ class Inference:
                     ):
                         return [output.copy() for output in outputs]
         device = next(net.parameters()).device
-        tensors = [for_each(lambda part: as_tensor(part).to(device), argument) for argument in arguments]
+        # Copies, as a layer may write to its input.
+        tensors = [for_each(lambda x: as_tensor(x).to(device, copy=True), argument) for argument in arguments]
         return [result.numpy(force=True) for result in _without_gradients(function, *tensors)]
 
     def _can_capture(self, net: nn.Module, compile: bool | str) -> bool:

@@ -202,13 +202,11 @@ NODES: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "scatter_add": partial(_scatter, reduction=b"add"),
     "index_select": lambda call, x, axis, index: call.node(
-        "Gather", call.read(x), call.read(index), axis=axis
+        "Gather", call.read(x), call.read(index.flatten()), axis=axis
     ),
     "constant_pad_nd": _pad,
-    "embedding": lambda call, weight, index, *_: call.node("Gather", call.read(weight), call.read(index)),
     "index": lambda call, x, indices: call.node("GatherND", call.read(x), _places(call, indices)),
     "index_put": _index_put,
-    "_unsafe_index_put": _index_put,
 }
 
 
@@ -218,16 +216,20 @@ def _scaled(operator: Callable, left: th.Tensor, right: Operand, alpha: float = 
 
 def _power(base: Operand, exponent: Operand) -> Any:
     quick: dict[float, Callable] = {0.5: th.sqrt, 1: th.clone, 2: lambda x: x * x, 3: lambda x: x * x * x}
-    return (
-        NotImplemented if isinstance(exponent, th.Tensor) or exponent not in quick else quick[exponent](base)
-    )
+    if isinstance(base, th.Tensor) and not isinstance(exponent, th.Tensor) and exponent in quick:
+        return quick[exponent](base.to(th.result_type(base, exponent)))
+    return NotImplemented
 
 
 def _clamp(tensor: th.Tensor, min: Operand | None = None, max: Operand | None = None) -> Any:
     if isinstance(min, int | float) and isinstance(max, int | float):
         return NotImplemented
     for operator, bound in ((th.maximum, min), (th.minimum, max)):
-        tensor = tensor if bound is None else operator(tensor, th.as_tensor(bound))
+        tensor = (
+            tensor
+            if bound is None
+            else operator(tensor, th.as_tensor(bound, dtype=th.result_type(tensor, bound)))
+        )
     return tensor
 
 
@@ -247,13 +249,15 @@ def _variance(
 
 
 def _norm(tensor: th.Tensor, order: float = 2, axes: Any = None, keepdim: bool = False) -> Any:
-    if (order, axes) == (2, None):  # the node is quick only over all axes
+    if (order, axes, keepdim) == (2, None, False):  # the node is quick only over all axes
         return NotImplemented
+    if math.isinf(order):
+        return (th.amax if order > 0 else th.amin)(tensor.abs(), axes or (), keepdim)
     return (tensor if order == 2 else tensor.abs()).pow(order).sum(axes, keepdim).pow(1 / order)
 
 
-def _replaced(view: Callable, base: th.Tensor, source: th.Tensor, *args: Any) -> th.Tensor:
-    view(result := base.clone(), *args).copy_(source)
+def _slice_scatter(base: th.Tensor, source: th.Tensor, *args: Any) -> th.Tensor:
+    th.ops.aten.slice(result := base.clone(), *args).copy_(source)
     return result
 
 
@@ -270,26 +274,19 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "add": partial(_scaled, th.add),
     "sub": partial(_scaled, th.sub),
     "pow": _power,
-    "rsub": lambda left, right, alpha=1: th.sub(th.as_tensor(right), left, alpha=alpha),
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "expm1": lambda x: x.exp() - 1,
     "log1p": lambda x: (x + 1).log(),
     "ne": lambda left, right: ~(left == right),
-    "isnan": lambda x: x != x,
     "clamp": _clamp,
     "max": partial(_extreme, th.amax, th.argmax),
     "min": partial(_extreme, th.amin, th.argmin),
     "bitwise_not": partial(_logical, th.logical_not),
     "bitwise_and": partial(_logical, th.logical_and),
     "bitwise_or": partial(_logical, th.logical_or),
-    "slice_scatter": partial(_replaced, th.ops.aten.slice),
-    "select_scatter": partial(_replaced, th.select),
+    "slice_scatter": _slice_scatter,
     "var": _variance,
     "linalg_vector_norm": _norm,
-    "var_mean": lambda x, axes=None, **options: (
-        _variance(x, axes, **options),
-        x.mean(axes, options.get("keepdim", False)),
-    ),
     # ONNX Runtime's Where is slow, and torch's decompositions of these would use it.
     "smooth_l1_loss": _smooth_l1,
     "smooth_l1_loss_backward": _smooth_l1_backward,

@@ -35,9 +35,18 @@ def hooks(kind: type, *owners: object) -> list[dict[Any, Any]]:
 
 
 class Snapshot:
-    """SB3 lets any code edit a model's layers and optimizer, so one comparison tells whether it did."""
+    """SB3 lets any code edit a model's layers and optimizer, so one comparison tells whether it did.
 
-    def __init__(self, roots: Sequence[nn.Module], optimizer: th.optim.Optimizer | None = None) -> None:
+    :param others: Further tensors whose memory must not move, as it does when sent to another process.
+    """
+
+    def __init__(
+        self,
+        roots: Sequence[nn.Module],
+        optimizer: th.optim.Optimizer | None = None,
+        others: Sequence[th.Tensor] = (),
+    ) -> None:
+        self.roots = roots
         self._modules = [module for root in roots for module in root.modules()]
         self._hooks = hooks(nn.Module, *self._modules)
         self._optimizer = optimizer
@@ -58,10 +67,11 @@ class Snapshot:
         self._dense = [tensor for tensor in self.tensors if tensor.layout is th.strided]
         # Holding the memory keeps its address from being reused, and a CUDA graph from reading freed memory.
         self._memory = [tensor.detach() for tensor in self._dense]
+        self._fixed = [*self._dense, *others]
         self._seen = self._look()
 
     def _look(self) -> list[Any]:
-        seen: list[Any] = [list(map(th.Tensor.data_ptr, self._dense)), list(map(_IS_TRAINED, self._dense))]
+        seen: list[Any] = [list(map(th.Tensor.data_ptr, self._fixed)), list(map(_IS_TRAINED, self._dense))]
         if (optimizer := self._optimizer) is not None:
             for group in optimizer.param_groups:
                 seen.append(dict(group, lr=None, params=list(map(id, group["params"]))))

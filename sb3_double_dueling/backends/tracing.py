@@ -20,6 +20,10 @@ from sb3_double_dueling.backends.operators import NODES, REWRITES, Call
 LARGEST_PATCHES = 2_000_000
 #: These read only the shape of their tensor.
 _SHAPE_ONLY = re.compile(r".*_like|new_.*|bernoulli_|normal_|uniform_")
+#: These take values out of a tensor unseen, or depend on where its elements lie.
+_UNTRACEABLE = ("numpy", "tolist", "__array__", "__float__", "__index__", "as_strided", "resize_")
+#: These do so to the tensors in a list.
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")
 #: What these write to their first argument. Any other in-place operator has a twin that returns it.
 _SOURCES: dict[str, Callable] = {
     "copy_": lambda _, source, *options: source,
@@ -29,8 +33,8 @@ _SOURCES: dict[str, Callable] = {
 
 
 def _tensors(arguments: Sequence[Any]) -> list[th.Tensor]:
-    parts = [item for part in arguments for item in (part if isinstance(part, list | tuple) else [part])]
-    return [part for part in parts if isinstance(part, th.Tensor)]
+    nested = [_tensors(part) if isinstance(part, list | tuple) else [part] for part in arguments]
+    return [part for parts in nested for part in parts if isinstance(part, th.Tensor)]
 
 
 def _as_product(
@@ -56,14 +60,16 @@ def _as_product(
 
 
 class _AboveAutograd(TorchFunctionMode):
+    def __init__(self, memory: Memory) -> None:
+        super().__init__()
+        self._memory = memory
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (
-            th.Tensor.numpy,
-            th.Tensor.tolist,
-            th.Tensor.__array__,
-        ):  # the graph would keep the values
-            raise Unsupported(f"the network calls {func.__name__}() on a tensor")
+        kwargs, name = kwargs or {}, getattr(func, "__name__", None)
+        if name in _UNTRACEABLE or name in _CONSTRUCTORS:
+            read = [part for part in args if name in _UNTRACEABLE or isinstance(part, list | tuple)]
+            if any(map(self._memory.varies, _tensors(read))):
+                raise Unsupported(f"the network calls {name}() on a tensor")
         if func is F.one_hot and kwargs.get("num_classes", -1) > 0:  # torch's reads the values to check them
             return (args[0].unsqueeze(-1) == th.arange(kwargs["num_classes"])).long()
         result = _as_product(*args) if func is F.conv2d and len(args) == 7 else NotImplemented
@@ -84,7 +90,7 @@ class Trace(TorchDispatchMode):
         self.draws: list[Callable[[], object]] = []
         for tensor in inputs:
             self.memory.add_input(tensor)
-        with self, _AboveAutograd():
+        with self, _AboveAutograd(self.memory):
             self.outputs = function()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -120,7 +126,8 @@ class Trace(TorchDispatchMode):
             raise Unsupported(f"ONNX Runtime has no counterpart of {func}")
         result = func(*args, **kwargs)
         parts = [part.contiguous() for part in _tensors([result])]
-        kwargs.pop("alpha", None)  # it is 1, or the operator would have been rewritten
+        if kwargs.pop("alpha", 1) != 1:
+            raise Unsupported(f"ONNX Runtime has no counterpart of {func} with alpha")
         values = NODES[name](Call(self.memory, parts[0]), *args, **kwargs)
         for part, value in zip(parts, values if parts[1:] else [values], strict=True):
             self.memory.write(part, value)

@@ -504,22 +504,16 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             learner.drop_metrics()
         else:  # a GPU's are read later, when it has long finished
             self._report_updates()
-        settings, buffer, optimizer, beta = (
-            self.watcher.settings,
-            self.replay_buffer,
-            self.policy.optimizer,
-            None,
-        )
+        settings, buffer, optimizer = self.watcher.settings, self.replay_buffer, self.policy.optimizer
         self._update_learning_rate(optimizer)
         if not 0 <= (rate := optimizer.param_groups[0]["lr"]) < math.inf:
             raise ValueError(f"The learning rate schedule gave {rate} at step {self.num_timesteps}. Fix it.")
         learner.set_scalars(rate, settings.max_grad_norm)
         if not self._n_updates and (settings.normalize_observations or settings.normalize_rewards):
             fit_statistics(self._online_net().scaler, buffer, settings.gamma, normalizer)
-        if settings.prioritized_replay:
-            self._logger.record(
-                "train/priority_beta", beta := settings.beta(self._current_progress_remaining)
-            )
+        beta = settings.beta(self._current_progress_remaining) if settings.prioritized_replay else None
+        if beta is not None:
+            self._logger.record("train/priority_beta", beta)
 
         replay(learner, buffer, gradient_steps, batch_size, settings.gamma, beta, normalizer)
         self._n_updates += gradient_steps

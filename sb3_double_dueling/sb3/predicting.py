@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
 from sb3_double_dueling import td
-from sb3_double_dueling.backends.inference import Inference
+from sb3_double_dueling.backends.inference import Inference, nan_as_highest
 from sb3_double_dueling.common.trees import Arrays, leaves
 from sb3_double_dueling.envs.adapting import Adapter
 from sb3_double_dueling.heads import noise_sizes
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 def _as_batch(policy: BasePolicy, obs: Any) -> tuple[Any, bool]:
     """The observations with a batch axis, and whether they came with one."""
-    space, batch = policy.observation_space, None
+    space = policy.observation_space
+    batch: Any = None
     # SB3's way takes as long as the net's pass, so it is left to the rarer layouts.
     if (
         getattr(policy.obs_to_tensor, "__func__", None) is BasePolicy.obs_to_tensor
@@ -66,7 +67,8 @@ def predict(
             return policy.predict(seen, deterministic=deterministic)[0].reshape(n_states)
         sizes = noise_sizes(net) if model.noisy and not deterministic else ()
         name = "noisy" if sizes else "greedy"
-        (columns,) = inference(net, model.compile, name, partial(greedy, net, sizes), batch, masks)
+        values = net if masks is None else lambda obs: nan_as_highest(net(obs))
+        (columns,) = inference(net, model.compile, name, partial(greedy, values, sizes), batch, masks)
         return columns + first if first else columns
 
     if deterministic:

@@ -87,8 +87,8 @@ class HeldAdam:
         :param directly: Whether to call that private kernel, on a CPU. Its wrapper takes five times as long.
         """
         (means, squares, steps), (betas, eps, decay) = self._views, self.adam
-        options = dict(beta1=betas[0], beta2=betas[1], eps=eps, lr=self._group["lr"], weight_decay=decay)
-        options.update(amsgrad=False, maximize=False)
+        options: Any = dict(beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=decay)
+        options.update(lr=self._group["lr"], amsgrad=False, maximize=False)
         tensors: Any = self._weights, gradients, means, squares, [], steps
         if directly and _KERNEL:
             self._counts.fill(self._counts.item(0) + 1)

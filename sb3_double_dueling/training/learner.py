@@ -1,7 +1,7 @@
 """The owner of the weights, the target and the optimizer. It knows no env, logger or buffer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -92,17 +92,18 @@ class Learner:
         weights = list(self._weights.values())
         self._adam = adam = HeldAdam(optimizer, weights) if is_plain_adam(optimizer, weights) else None
         modules = [online, structure.target.eval(), structure.objective.to(self._device)]
-        self._snapshot = snapshot = Snapshot(modules, optimizer if adam else None)
+        self._gradient = th.cat([th.zeros_like(weight).flatten() for weight in weights] or [th.zeros(0)])
+        own = [self._gradient, *(adam.moments if adam else ())]
+        self._snapshot = snapshot = Snapshot(modules, optimizer if adam else None, own)
         self._structure = structure._replace(
             own_weights=True, has_modes=snapshot.has_modes(), noise_sizes=noise_sizes(online)
         )
-        self._gradient = th.cat([th.zeros_like(weight).flatten() for weight in weights] or [th.zeros(0)])
         self._gradients, self._statistics = pieces(self._gradient, weights), running_statistics(online)
         # Tensors, so that a captured update sees their later values.
         rate, clip = (th.zeros((), device=self._device) for _ in range(2))
         scale = online.get_buffer("scaler.returns.scale") if settings.normalize_rewards else None
         self._scalars, self._filled = Scalars(rate, clip, settings.double, scale), ()
-        self._state = [*snapshot.tensors, rate, clip, self._gradient, *(adam.moments if adam else ())]
+        self._state = [*snapshot.tensors, rate, clip, *own]
         self._backend = self._choose(settings.compile)
         self._captures = self._backend.name != "eager"
         if self._captures:
@@ -120,7 +121,7 @@ class Learner:
         reason = "the run is long enough to repay it" if compile == "auto" else "compile=True"
         return Backend("onnxruntime" if self._device.type == "cpu" else "cuda graph", reason)
 
-    def update(self, batch: Sequence[Any]) -> np.ndarray | th.Tensor:
+    def update(self, batch: Sequence[Any], eagerly: bool = False) -> np.ndarray | th.Tensor:
         """Take one gradient step, unless the gradient is not finite. Return each sample's TD error.
 
         :param batch: The fields of a ``td.Batch``, as arrays or tensors.
@@ -128,7 +129,7 @@ class Learner:
         adam, outputs, on_cpu = self._adam, None, self.on_cpu
         if adam is None:
             self._optimizer.zero_grad()  # it may hold another network's weights too
-        if self._captures:
+        if self._captures and not eagerly:
             inside = None if on_cpu else adam  # on a CPU no graph of Adam is as fast as torch's kernel
             outputs = self._accelerator.run("update", partial(self._step, inside), batch, self._state)
         metrics, errors = outputs or self._step(None, *self._on_device(batch))
@@ -144,6 +145,9 @@ class Learner:
         if has_stepped:
             return errors
         if not math.isfinite(self._unread[-1][self._metric_names.index("grad_norm")]):
+            if outputs and on_cpu:  # where a graph multiplies an infinity by 0, torch may drop it
+                self._unread.pop()
+                return self.update(batch, eagerly=True)
             self.has_skipped = True
         elif adam and is_plain:
             adam.step_eagerly(self._gradients, directly=on_cpu and self._captures)
@@ -207,12 +211,14 @@ class Learner:
         return columns + first_action if first_action else columns.copy()
 
     def _act(self, observations: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
+        if self._structure.has_modes and self.on_cpu:  # a custom layer may write to its input
+            observations = for_each(th.clone, observations)
         # Inference mode is quicker, but a custom layer might keep a tensor, which could not be trained with.
         with th.no_grad() if self._captures or self._structure.has_modes else th.inference_mode():
             return greedy(self._structure.online, self._structure.noise_sizes, observations, masks)
 
 
-def greedy(net: nn.Module, sizes: tuple[int, ...], obs: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
+def greedy(net: Callable, sizes: tuple[int, ...], obs: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:
     """The best legal column of Q for each observation, as a capture's one output.
 
     :param sizes: The noisy layers' ``noise_sizes``, or none to play without noise.

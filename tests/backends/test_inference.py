@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from torch import nn
 
-from sb3_double_dueling import DoubleDuelingQRDQN
+from sb3_double_dueling import Agent, DoubleDuelingQRDQN
 from sb3_double_dueling.backends import cpu, inference
 from tests.backends.test_fast_paths import FAR_AWAY, Amplified
 from tests.backends.test_onnx_runtime import MIXED
@@ -86,6 +86,34 @@ def test_masks_and_noise(runs):
         assert action == 3 + np.where(mask, model.q_values(obs), -np.inf).argmax()
     assert len({int(model.predict(STATES[0])[0]) for _ in range(50)}) > 1
     assert len(runs) == 148
+
+
+def test_the_order_of_a_dicts_keys_does_not_matter(runs):
+    box = spaces.Box(-99, 99, (2,))
+    model = make(Sampled(spaces.Dict(a=box, b=box), spaces.Discrete(20, start=3)), policy="MultiInputPolicy")
+    assert_greedy(model, [{"a": obs[:2], "b": obs[2:]} for obs in STATES])
+    assert_greedy(model, [{"b": obs[2:], "a": obs[:2]} for obs in STATES])
+    assert len(runs) == 198
+
+
+def test_nan_gives_no_illegal_action(runs):
+    model, obs, mask = make(), np.full(4, np.nan, np.float32), [False, True]
+    agent = model.agent()
+    for _ in range(4):
+        assert agent.act(obs, mask) == model.predict(obs, deterministic=True, action_masks=mask)[0] == 1
+    assert len(runs) == 4
+
+
+def test_an_agents_own_forward_is_not_frozen():
+    class Shifted(Agent):
+        def forward(self, *arguments):
+            actions, *others = super().forward(*arguments)
+            return actions + self.shift, *others
+
+    agent, actions = Shifted(make()), []
+    for agent.shift in range(6):
+        actions.append(agent.act(STATES[0]))
+    assert np.diff(actions).tolist() == [1] * 5
 
 
 @pytest.mark.parametrize("space", [spaces.Discrete(4), spaces.MultiDiscrete([4, 4])])

@@ -9,10 +9,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN
-from sb3_double_dueling.backends import EagerFallbackWarning, tracing
+from sb3_double_dueling.backends import EagerFallbackWarning, operators, tracing
+from sb3_double_dueling.backends.accelerator import Unsupported
 from sb3_double_dueling.backends.cpu import Session
 from tests.backends.test_fast_paths import assert_paths_agree, extractor
-from tests.helpers import Sampled, assert_same_weights, documented, image, make, masked_env
+from tests.helpers import Counter, Sampled, assert_same_weights, documented, image, make, masked_env
 
 pytestmark = pytest.mark.filterwarnings("error::sb3_double_dueling.backends.EagerFallbackWarning")
 
@@ -73,6 +74,10 @@ FUNCTIONS = {
     "masked": lambda x: x.masked_fill(x < x.mean(1, True), -th.inf).softmax(1),
     "extremes": lambda x: x.max(1).values + x.amin(1) + x.max() + x.argmax() + x.argmin(1),
     "moments": lambda x: x.var(0) + x.std() + x.norm(dim=0) + x.norm() + x.norm(1),
+    "other norms": lambda x: F.normalize(x, th.inf) + x.norm(-th.inf) + x.norm(3, 0),
+    "a norm that keeps its axes": lambda x: th.cat([th.linalg.vector_norm(x, keepdim=True), x[:1]], 1),
+    "powers of bytes": lambda x: (x.abs() * 20).byte() ** 2.0,
+    "one index": lambda x: x.detach().index_select(0, x.argmax(0)[0]),
     "clamps": lambda x: x.clamp(-1, 0.5) + x.clamp(min=x[0]) + x.clamp_max(0) + th.maximum(x, -x / 2),
     "arithmetic": lambda x: (
         (2 - x).pow(3) + x.abs() ** 0.7 + 2**x + th.sub(x, x.cos(), alpha=2) / (1 + x * x)
@@ -95,6 +100,32 @@ FUNCTIONS = {
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_and_gradients_equal_torchs(name):
     assert_traces(FUNCTIONS[name], (4, 6), gradient=name not in ("writes through views", "group norm"))
+
+
+UNTRACEABLE = {
+    "alpha": lambda x: th.addmm(x[:, :4], x, x.T, alpha=2),
+    "calls tensor": lambda x: th.tensor([[x[0, 0], x[1, 1]]]),
+    "calls new_tensor": lambda x: x.new_tensor([x[0, 0]]),
+    "calls __float__": lambda x: th.FloatTensor([x[0, 0]]),
+    "calls as_strided": lambda x: (x.T * 2).as_strided((2, 2), (1, 6)),
+    "calls resize_": lambda x: (x * 2).resize_(5, 6)[:4],
+}
+
+
+@pytest.mark.parametrize("reason", UNTRACEABLE)
+def test_what_a_graph_would_get_wrong_is_refused(reason):
+    with pytest.raises(Unsupported, match=reason):
+        assert_traces(UNTRACEABLE[reason], (4, 6), gradient=False)
+
+
+def test_a_graph_that_fails_only_when_it_runs_falls_back(monkeypatch):
+    def one_short(call, x):
+        return call.node("Concat", call.read(x[:, 1:]), axis=0)
+
+    monkeypatch.setitem(operators.NODES, "sin", one_short)
+    x = th.ones(2, 3)
+    with pytest.raises(RuntimeError, match="Concat"):
+        Session(lambda: [x.sin()], [x], [])
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -192,6 +223,55 @@ def test_the_manuals_objectives_are_captured(name):
     assert_paths_agree(
         lambda compile: make(masked_env(), objective=objective(), compile=compile, **options).learn(60)
     )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "uint16", "uint32", "uint64"])
+def test_rarer_types_of_observation_are_captured(dtype):
+    space = spaces.Box(0, 3, (3,), dtype)
+    assert_paths_agree(lambda compile: make(Sampled(space), compile=compile).learn(32))
+
+
+def test_an_infinity_that_torch_drops_is_no_error():
+    class Root(nn.Module):
+        def forward(self, x):
+            return x.relu().sqrt()
+
+    options = dict(policy_kwargs={"activation_fn": Root}, learning_rate=1e-4)
+    assert_paths_agree(lambda compile: make(compile=compile, **options).learn(32))
+
+
+def test_memory_that_moves_to_be_shared_is_followed():
+    def run(compile):
+        model = make(compile=compile)
+        for _ in range(3):  # the weights move only the first time
+            model.learn(32, reset_num_timesteps=False).policy.share_memory()
+            for state in model.policy.optimizer.state.values():
+                state["step"].share_memory_()
+        return model
+
+    assert_paths_agree(run)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_layer_that_writes_to_its_input_spoils_no_observation(compile):
+    options = extractor(lambda self, obs: obs.mul_(0.5).repeat(1, 2))
+    model = make(Counter(99), compile=compile, policy_kwargs=options, exploration_schedule=lambda _: 0.0)
+    assert model.learn(30).replay_buffer.observations[:30, 0, 1].tolist() == [*range(30)]
+    obs = th.ones(2).numpy()
+    model.predict(obs, deterministic=True)
+    model.agent().act(obs)
+    assert obs.tolist() == [1, 1]
+
+
+def annealed(self, obs):
+    self.scale *= 0.99
+    return obs * self.scale
+
+
+@pytest.mark.parametrize("forward", [annealed, lambda self, obs: obs * random.random()])
+def test_a_layer_with_state_outside_torch_is_not_frozen(forward):
+    with pytest.warns(EagerFallbackWarning, match="own attributes, or draws"):
+        assert make(compile=True, policy_kwargs=extractor(forward)).learn(32).backend.name == "eager"
 
 
 def test_an_unknown_operator_is_named():
