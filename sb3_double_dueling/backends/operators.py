@@ -241,6 +241,13 @@ def _logical(operator: Callable, *operands: th.Tensor) -> Any:
     return operator(*operands) if operands[0].dtype == th.bool else NotImplemented
 
 
+def _column_sums(tensor: th.Tensor, axes: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    """A bias's gradient, which a matrix product gives five times as fast."""
+    if (tensor.dim(), axes, keepdim, tensor.dtype, dtype) != (2, [0], True, th.float32, None):
+        return NotImplemented
+    return th.ones(1, len(tensor)) @ tensor
+
+
 def _variance(
     tensor: th.Tensor, axes: Any = None, correction: Any = None, keepdim: bool = False
 ) -> th.Tensor:
@@ -285,6 +292,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "bitwise_and": partial(_logical, th.logical_and),
     "bitwise_or": partial(_logical, th.logical_or),
     "slice_scatter": _slice_scatter,
+    "sum": _column_sums,
     "var": _variance,
     "linalg_vector_norm": _norm,
     # ONNX Runtime's Where is slow, and torch's decompositions of these would use it.
