@@ -18,7 +18,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.hyperparams import model_arguments
-from sb3_double_dueling.experiments.statistics import compare, interquartile_mean
+from sb3_double_dueling.experiments.design import MAIN_ALPHA
+from sb3_double_dueling.experiments.statistics import difference, interquartile_mean
 
 ENVS = ("CartPole-v1", "LunarLander-v3", "Acrobot-v1", "MountainCar-v0")
 CONTENDERS = {
@@ -81,8 +82,7 @@ def scores_table() -> str:
 
 
 def gain(before: pd.DataFrame, after: pd.DataFrame) -> str:
-    samples = {"dqn": before.score.to_numpy(), "both": after.score.to_numpy()}
-    (effect,) = compare([(samples, False)])[0].values()
+    effect = difference([(after.score.to_numpy(), before.score.to_numpy())], MAIN_ALPHA)
     return f"{effect.estimate:+.0f} ({effect.low:+.0f} to {effect.high:+.0f})"
 
 

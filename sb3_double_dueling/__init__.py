@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from sb3_double_dueling.dqn import DoubleDuelingDQN
     from sb3_double_dueling.evaluation.diagnosis import diagnose
     from sb3_double_dueling.evaluation.score import evaluate
-    from sb3_double_dueling.experiments.ablation import ablate
+    from sb3_double_dueling.experiments.comparison import ablate, compare
     from sb3_double_dueling.extractors import SmallCNN
     from sb3_double_dueling.gap.callback import PredictionGapCallback
     from sb3_double_dueling.gap.measure import measure_prediction_gap
@@ -31,7 +31,8 @@ _HOMES = {
     "PredictionGapCallback": "gap.callback",
     "RollingCheckpointCallback": "checkpoint",
     "SmallCNN": "extractors",
-    "ablate": "experiments.ablation",
+    "ablate": "experiments.comparison",
+    "compare": "experiments.comparison",
     "diagnose": "evaluation.diagnosis",
     "evaluate": "evaluation.score",
     "load_model": "sb3.loading",
@@ -47,6 +48,7 @@ __all__ = [
     "RollingCheckpointCallback",
     "SmallCNN",
     "ablate",
+    "compare",
     "diagnose",
     "envs",
     "evaluate",

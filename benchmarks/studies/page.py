@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 from benchmarks.studies.definitions import STUDIES, Study
 from sb3_double_dueling.common.formats import number, with_interval
-from sb3_double_dueling.experiments.folder import LABELS
+from sb3_double_dueling.experiments.design import LABELS, MAIN_ALPHA, Cell, Design
 from sb3_double_dueling.experiments.report.figures import draw_bands, over_seeds, panels
-from sb3_double_dueling.experiments.statistics import Effect, compare, mean_interval
+from sb3_double_dueling.experiments.statistics import Effect, difference, mean_interval
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -74,19 +74,21 @@ def _mean(values: pd.Series) -> str:
 
 def _effects(study: Study, runs: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
     columns = [name for name in study.measures if name not in _NOT_COMPARED]
-    settings = dict(list(runs.groupby("setting", sort=False)))
-    rows: dict[tuple[str, str], list[str]] = {}
-    for name in columns:
-        families = [
-            ({variant: values.to_numpy(float) for variant, values in group.groupby("variant")[name]}, True)
-            for group in settings.values()
-        ]
-        for setting, effects in zip(settings, compare(families), strict=True):
-            for subject, effect in effects.items():
-                rows.setdefault((setting, subject), [""] * len(columns))[columns.index(name)] = _effect(
-                    effect
-                )
-    return columns, [[*key, *cells] for key, cells in rows.items()]
+    cells = [
+        Cell(variant, {"setting": setting} if setting else {})
+        for setting, variant in runs[["setting", "variant"]].drop_duplicates().to_numpy()
+    ]
+    groups = runs.sort_values("seed").groupby(["setting", "variant"])
+    arms = {cell.arm: groups.get_group((cell.setting, cell.variant)) for cell in cells}
+    # Each column is a study of its own with one look, at the switches alone.
+    questions = [q for q in Design(cells, is_ablation=True).questions if q.measure == "score" and not q.sides]
+    rows = []
+    for question in questions:
+        rows.append([question.setting, question.name])
+        for name in columns:
+            pairs = [tuple(arms[arm][name].to_numpy(float) for arm in pair) for pair in question.pairs]
+            rows[-1].append(_effect(difference(pairs, MAIN_ALPHA / len(questions), not question.is_main)))
+    return columns, rows
 
 
 def _effect(effect: Effect) -> str:

@@ -1,10 +1,12 @@
-"""Rebuild a study's report, CSV files and TensorBoard runs from the runs in its folder."""
+"""Rebuild a study's report, figures, CSV files and TensorBoard runs from the runs in its folder."""
 
 import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", help="a folder that `ablate` wrote, finished or not")
+    parser.add_argument(
+        "folder", metavar="DIR", help="a folder that `compare` or `ablate` wrote, finished or not"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -16,6 +16,7 @@ import joblib
 from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.config import Config
 from sb3_double_dueling.config.hyperparams import constructors, model_arguments
+from sb3_double_dueling.experiments.arms import Arm
 from sb3_double_dueling.experiments.contents import Contents
 from sb3_double_dueling.gap.trials import random_play
 
@@ -50,11 +51,12 @@ def trial(config: Config, steps: int = _STEPS, contents: Contents | None = None)
     return digests
 
 
-def fingerprint(config: Config, metrics: Callable | None) -> Fingerprint:
+def fingerprint(arm: Arm, metrics: Callable | None) -> Fingerprint:
+    config, own = arm.config, arm.arguments | {"algo": arm.cls}
     first, second, measuring = Contents(), Contents(), Contents()
     trials = [trial(config, contents=each) for each in (first, second)]
     for each in (first, second):
-        for name, value in model_arguments(config.algo, config.hyperparams).items():
+        for name, value in (model_arguments(config.algo, config.hyperparams) | own).items():
             each.add(name, value)
         each.add("callback", constructors("callback", config.hyperparams.get("callback")))
     measuring.read(metrics)  # only its code counts: its data is what it records
@@ -80,7 +82,7 @@ def _changed(old: Fingerprint, new: Fingerprint) -> str:
 def check_unchanged(old: Fingerprint, new: Fingerprint | None, folder: Path, resume: bool) -> None:
     """Refuse to add runs to those that were made with ``old``. ``resume`` overrules all but proof."""
     if new is None:
-        doubt = "it shares no swept value with this one"
+        doubt = "it shares no arm with this one"
     elif changed := _changed(old, new):
         # With unchanged contents, another trial may mean no more than another machine's rounding.
         if not agree(old["trial"], new["trial"]):
@@ -99,11 +101,11 @@ def check_unchanged(old: Fingerprint, new: Fingerprint | None, folder: Path, res
         )
 
 
-def check_still_same(first: Fingerprint, config: Config, metrics: Callable | None) -> None:
+def check_still_same(first: Fingerprint, arm: Arm, metrics: Callable | None) -> None:
     """Refuse to start a run if there is proof that its env is not that of the study's start."""
-    if agree(first["trial"], trial(config, _SHORT_TRIAL)):
+    if agree(first["trial"], trial(arm.config, _SHORT_TRIAL)):
         return
-    if changed := _changed(first, fingerprint(config, metrics)):
+    if changed := _changed(first, fingerprint(arm, metrics)):
         raise ValueError(
             f"This env is not the one that the study began with: {changed} changed, or differs in this "
             "process. If it follows the order of a set, sort that or set PYTHONHASHSEED=0. If the "

@@ -4,31 +4,35 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from sb3_double_dueling.common.files import atomic_write, check_format_version
+from sb3_double_dueling.experiments.design import Cell, Design
 from sb3_double_dueling.gap.result import TAGS
 
-# Version 1 had no `fingerprints`, and neighbouring seeds shared env streams.
+# Version 1 held only ablations, had no `design` or `fingerprints`, and its seeds shared env streams.
 FORMAT_VERSION = 2
-# Each variant's `double` and `dueling`, and its name in prose.
-VARIANTS = {"dqn": (False, False), "double": (True, False), "dueling": (False, True), "both": (True, True)}
-LABELS = {"dqn": "DQN", "double": "Double", "dueling": "Dueling", "both": "Double + Dueling"}
 #: The columns of an evaluation, each with its name in ``GapResult.scalars``.
 MEASURES = {name: TAGS[name] for name in ("score", "gap", "predicted", "realized", "start_gap")}
 
 
+def file_name(text: str) -> str:
+    """A name that is safe in any file system, and differs for different texts."""
+    if re.fullmatch(r"([a-z0-9][a-z0-9.-]{0,30})?", text):
+        return text
+    readable = re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:30]
+    return f"{readable}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
 def run_name(setting: str, variant: str, seed: int) -> str:
-    """A name for a run that is safe in any file system. ``setting`` is the swept value, or empty."""
-    if not re.fullmatch(r"([a-z0-9][a-z0-9.-]{0,30})?", setting):
-        readable = re.sub(r"[^a-z0-9]+", "-", setting.lower()).strip("-")[:30]
-        setting = f"{readable}-{hashlib.sha256(setting.encode()).hexdigest()[:8]}"
-    return f"{setting}_{variant}_seed{seed}".lstrip("_")
+    return "_".join(filter(None, [file_name(setting), file_name(variant), f"seed{seed}"]))
 
 
 def write_text(path: Path, text: str) -> None:
@@ -49,9 +53,18 @@ class StudyFolder:
             raise ValueError(f"{self.path} holds no study: it has no study.json. Choose another folder.")
         study = _read_json(self._study_file, "Restore it, or choose another folder.")
         if not isinstance(study, dict) or "format_version" not in study:
-            raise ValueError(f"{self._study_file} was not written by `ablate`. Choose another folder.")
+            raise ValueError(f"{self._study_file} was not written by `compare`. Choose another folder.")
         check_format_version(study["format_version"], FORMAT_VERSION, str(self._study_file))
         return study
+
+    def design(self) -> Design:
+        study = self.study()
+        if study["format_version"] > 1:
+            return Design(**study["design"] | {"cells": [Cell(**cell) for cell in study["design"]["cells"]]})
+        key, planned = study["definition"]["sweep"], study["planned"]
+        seeds = Counter((setting, name.split("_")[-2]) for name, setting in planned.items())
+        cells = [Cell(variant, {key: setting} if key else {}) for setting, variant in seeds]
+        return Design(cells, is_ablation=True).with_looks([min(seeds.values())])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -66,30 +79,40 @@ class StudyFolder:
         with lock:
             yield
 
-    def extendable(self, definition: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
-        """The finished part of ``planned`` and ``fingerprints``. The runs of another study are refused."""
-        if not (finished := self.finished()):
-            return {}, {}
+    def extendable(self, definition: dict, cells: Mapping[str, Cell]) -> tuple[Design, dict[str, Any]]:
+        """The design with ``cells`` added, and the old arms' fingerprints. Another study is refused."""
+        if not self.finished():
+            return Design([*cells.values()], definition["ablation"]), {}
         study = self.study()
         if study["format_version"] < FORMAT_VERSION:
             raise ValueError(
                 f"The runs in {self.path} are from an earlier release, which seeded and normalised envs in "
                 "another way. `report` still reads them. Choose another folder for new runs."
             )
-        if differences := "; ".join(_differences(study["definition"], json.loads(json.dumps(definition)))):
-            raise ValueError(f"{self.path} holds a different study ({differences}). Choose another folder.")
-        planned = {name: label for name, label in study["planned"].items() if name in finished}
-        return planned, {label: study["fingerprints"][label] for label in planned.values()}
+        design, used = self.design(), {name.rpartition("seed")[0] for name in self.finished()}
+        old = {c.arm: c for c in design.cells if run_name(c.setting, c.variant, 0)[:-5] in used}
+        differences = [*_differences(study["definition"], json.loads(json.dumps(definition)))] or [
+            f"in {arm or 'its arm'}, {difference}"
+            for arm in old.keys() & cells.keys()
+            for difference in _differences(old[arm].config, json.loads(json.dumps(cells[arm].config)))
+        ]
+        if text := "; ".join(differences):
+            raise ValueError(f"{self.path} holds a different study ({text}). Choose another folder.")
+        design = replace(design, cells=[*(old | dict(cells)).values()])
+        return design, {arm: study["fingerprints"][arm] for arm in old}
 
-    def save_study(self, definition: dict, origin: str, planned: dict, fingerprints: dict) -> None:
+    def save_study(
+        self, definition: dict, origin: str, design: Design, planned: set, fingerprints: dict
+    ) -> None:
         """
         :param definition: The settings that all runs share.
         :param origin: Where the hyperparameters came from.
-        :param planned: Each run's setting, by the run's name.
-        :param fingerprints: The env's ``Fingerprint`` at each setting.
+        :param planned: The names of the runs so far, and of those that come next.
+        :param fingerprints: Each arm's ``Fingerprint``.
         """
-        study = {"definition": definition, "origin": origin, "planned": planned, "fingerprints": fingerprints}
-        write_text(self._study_file, json.dumps({"format_version": FORMAT_VERSION} | study, indent=1))
+        study = {"format_version": FORMAT_VERSION, "definition": definition, "origin": origin}
+        study |= {"design": asdict(design), "planned": sorted(planned), "fingerprints": fingerprints}
+        write_text(self._study_file, json.dumps(study, indent=1))
 
     def finished(self) -> set[str]:
         return {path.stem for path in self.path.glob("runs/[!.]*.json")}
@@ -103,13 +126,13 @@ class StudyFolder:
             self._failure_file(name).unlink(missing_ok=True)
 
     def records(self) -> dict[str, dict[str, Any]]:
-        remedy = "Delete it, and `ablate` will repeat that run."
+        remedy = "Delete it, and the study will repeat that run."
         names = sorted(self.finished())
         return {name: _read_json(self.path / "runs" / f"{name}.json", remedy) for name in names}
 
     def failures(self) -> dict[str, str]:
         """The traceback of each planned run whose last try failed."""
-        files = {name: self._failure_file(name) for name in self.study()["planned"].keys() - self.finished()}
+        files = {name: self._failure_file(name) for name in set(self.study()["planned"]) - self.finished()}
         return {name: files[name].read_text("utf-8") for name in sorted(files) if files[name].exists()}
 
     def _failure_file(self, name: str) -> Path:

@@ -4,7 +4,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 
 class Metrics(BaseCallback):
-    """An SB3 callback whose recorded values are kept with each run. Give a subclass to ``ablate``."""
+    """An SB3 callback whose recorded values are kept with each run. Give a subclass to ``compare``."""
 
     def __init__(self) -> None:
         super().__init__()

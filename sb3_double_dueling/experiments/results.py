@@ -3,47 +3,60 @@
 import os
 from contextlib import suppress
 from functools import cached_property
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sb3_double_dueling.experiments.folder import VARIANTS, StudyFolder, write_text
-from sb3_double_dueling.experiments.statistics import Effect, compare
+from sb3_double_dueling.experiments.design import LABELS, Cell, Question
+from sb3_double_dueling.experiments.folder import StudyFolder, run_name, write_text
+from sb3_double_dueling.experiments.statistics import Effect, bootstrap, improvement, interquartile_mean
 
 KEYS = ["setting", "variant", "seed"]
+_TEXTS = ("setting", "variant", "arm", "metric", "effect")
 _LAST = 3
 
 
 class Results:
-    """What a study's folder holds. Every table starts with the columns ``setting``, ``variant``, ``seed``.
+    """What a study's folder holds. The tables of runs have ``setting``, ``variant``, ``seed`` and ``arm``.
 
-    ``setting`` is the swept value as text, and empty without a sweep.
+    ``variant`` is the name given to an arm's settings, and ``setting`` the swept value as text, or empty.
+    ``arm`` joins the two, so without a sweep it is that name.
 
-    :param folder: The folder that ``ablate`` wrote.
+    :param folder: The folder that ``compare`` or ``ablate`` wrote.
     """
 
     def __init__(self, folder: str | os.PathLike) -> None:
         files = StudyFolder(folder)
         study, records = files.study(), files.records()
-        self.path = files.path
+        self.path, self.design = files.path, files.design()
         self.definition: dict[str, Any] = study["definition"]
         self.origin: str = study["origin"]
         #: The traceback of each failed run, by name.
         self.failures = files.failures()
-        self.unfinished = sorted(study["planned"].keys() - records.keys() - self.failures.keys())
+        self.unfinished = sorted(set(study["planned"]) - records.keys() - self.failures.keys())
 
-        found = {records[name]["setting"] for name in records}
-        self.settings = [each for each in dict.fromkeys(study["planned"].values()) if each in found]
-        self.settings += sorted(found.difference(self.settings))
+        cells = {(cell.setting, cell.variant): cell for cell in self.design.cells}
+        for record in records.values():
+            record["arm"] = cells[record["setting"], record["variant"]].arm
+        found = {record["setting"] for record in records.values()}
+        self.settings = [each for each in dict.fromkeys(setting for setting, _ in cells) if each in found]
         with suppress(ValueError):
             self.settings = sorted(self.settings, key=float)
+        variants = list(LABELS if self.design.is_ablation else dict.fromkeys(variant for _, variant in cells))
 
         def order(name: str) -> tuple[int, int, int]:
             setting, variant, seed = (records[name][key] for key in KEYS)
-            return self.settings.index(setting), list(VARIANTS).index(variant), seed
+            return self.settings.index(setting), variants.index(variant), seed
 
         self.records = {name: records[name] for name in sorted(records, key=order)}
+        #: The arms that have finished runs.
+        self.cells = {r["arm"]: cells[r["setting"], r["variant"]] for r in self.records.values()}
+
+    def label(self, cell: Cell) -> str:
+        """An arm's name in prose."""
+        return Cell(LABELS[cell.variant], cell.values).arm if self.design.is_ablation else cell.arm
 
     @cached_property
     def evaluations(self) -> pd.DataFrame:
@@ -64,47 +77,87 @@ class Results:
             for name, points in record["metrics"].items()
             for x, value in points
         ]
-        return pd.DataFrame(rows, columns=[*KEYS, "metric", "x", "value"])
+        return pd.DataFrame(rows, columns=[*KEYS, "arm", "metric", "x", "value"])
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """A row for each arm, best first: its seeds, mean score, and IQM with a 95% bootstrap interval."""
+        rows = [
+            (arm, len(values), values.mean(), *bootstrap(interquartile_mean, values))
+            for arm, values in (self.runs.groupby("arm", sort=False)["score"] if self.records else ())
+        ]
+        table = pd.DataFrame(rows, columns=["arm", "seeds", "score", "iqm", "iqm_low", "iqm_high"])
+        return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
+
+    @cached_property
+    def answers(self) -> list[tuple[Question, Effect]]:
+        """Each question that has runs on both sides, with its effect."""
+        samples = {measure: self.by_seed(measure) for measure in ("score", "mean_gap")}
+        found = [(each, self.design.answer(each, samples[each.measure])) for each in self.design.questions]
+        return [(question, effect) for question, effect in found if effect.seeds]
 
     @cached_property
     def effects(self) -> dict[tuple[str, str], dict[str, Effect]]:
-        """The effects by name, for each setting and for the measures ``score`` and ``mean_gap``."""
-        keys = [(setting, measure) for setting in self.settings for measure in ("score", "mean_gap")]
-        families = [(self.samples(setting, measure), measure == "score") for setting, measure in keys]
-        return dict(zip(keys, compare(families), strict=True))
+        """The effects by name, for each setting and for the measures ``score`` and ``mean_gap``.
+
+        Those between swept values are under the setting ``""``.
+        """
+        found: dict = {(each, measure): {} for each in self.settings for measure in ("score", "mean_gap")}
+        for question, effect in self.answers:
+            found.setdefault((question.setting, question.measure), {})[question.name] = effect
+        return found
+
+    @cached_property
+    def improvements(self) -> dict[tuple[str, str], tuple[float, float, float]]:
+        """By setting and main question: the probability of improvement, with a 95% bootstrap interval."""
+        scores, found = self.by_seed("score"), {}
+        for question, _ in self.answers:
+            if question.is_main:
+                samples = [scores[arm] for pair in question.pairs for arm in pair]
+                found[question.setting, question.name] = bootstrap(improvement, *samples)
+        return found
 
     @cached_property
     def versions(self) -> dict[str, str]:
         table = pd.DataFrame([record["versions"] for record in self.records.values()])
         return {str(name): " and ".join(sorted(set(column.dropna()))) for name, column in table.items()}
 
-    def samples(self, setting: str, measure: str) -> dict[str, np.ndarray]:
-        """For each variant, one column of :attr:`runs` at one setting."""
-        groups = self.runs[self.runs["setting"] == setting].groupby("variant", sort=False)
-        return {str(name): rows[measure].to_numpy(float) for name, rows in groups}
+    def by_seed(self, measure: str) -> dict[str, np.ndarray]:
+        """For each arm, a column of :attr:`runs` up to the first seed that has not run. A failure is NaN."""
+        values = dict.fromkeys(self.failures, np.nan)
+        values.update(zip(self.records, self.runs.get(measure, ()), strict=True))
+        found = {}
+        for cell in self.design.cells:
+            seeds = count(self.definition.get("first_seed", 0))
+            names = (run_name(cell.setting, cell.variant, seed) for seed in seeds)
+            found[cell.arm] = np.array(
+                [values[name] for name in takewhile(values.__contains__, names)], float
+            )
+        return found
 
     def write_csv(self) -> None:
         effects = pd.DataFrame(
-            {"setting": setting, "measure": measure, "effect": name, "estimate": effect.estimate}
-            | {"low": effect.low, "high": effect.high, "confidence": 1 - effect.alpha, "sign": effect.sign}
-            for (setting, measure), found in self.effects.items()
-            for name, effect in found.items()
+            {"setting": question.setting, "measure": question.measure, "effect": question.name}
+            | {"estimate": effect.estimate, "low": effect.low, "high": effect.high}
+            | {"confidence": 1 - effect.alpha, "sign": effect.sign, "negligible": effect.negligible}
+            | {"margin": effect.margin, "seeds": effect.seeds, "paired": effect.paired}
+            for question, effect in self.answers
         )
-        tables = dict(runs=self.runs, evaluations=self.evaluations, metrics=self.metrics, effects=effects)
-        for name, table in tables.items():
+        tables = {name: getattr(self, name) for name in ("scores", "runs", "evaluations", "metrics")}
+        for name, table in (tables | {"effects": effects}).items():
             if len(table):
-                texts = {key: table[key].map(_as_text) for key in ("setting", "metric") if key in table}
+                texts = {key: table[key].map(_as_text) for key in _TEXTS if key in table}
                 write_text(self.path / f"{name}.csv", table.assign(**texts).to_csv(index=False))
 
 
 def _as_text(cell: str) -> str:
     """Keep a spreadsheet from running a cell as a formula."""
     is_number = np.isfinite(pd.to_numeric(cell, errors="coerce"))
-    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) and not is_number else cell
+    return f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@\t\r")) and not is_number else cell
 
 
 def _keys(record: dict[str, Any]) -> dict[str, Any]:
-    return {key: record[key] for key in KEYS}
+    return {key: record[key] for key in (*KEYS, "arm")}
 
 
 def _summary(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One run of a study: train a variant with a seed, and measure it along the way."""
+"""One run of a study: train an arm with a seed, and measure it along the way."""
 
 import platform
 import sys
@@ -13,14 +13,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from sb3_contrib import QRDQN
+from stable_baselines3 import DQN
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.config import Config
-from sb3_double_dueling.config.hyperparams import model_arguments
+from sb3_double_dueling.experiments.arms import Arm
 from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_still_same
-from sb3_double_dueling.experiments.folder import MEASURES, VARIANTS, run_name
+from sb3_double_dueling.experiments.folder import MEASURES, run_name
 from sb3_double_dueling.experiments.metrics import Metrics
+from sb3_double_dueling.experiments.policy_agent import PolicyAgent
 from sb3_double_dueling.gap.callback import MeasuringCallback
 from sb3_double_dueling.gap.measure import measure, stage_for_run
 from sb3_double_dueling.gap.stage import Stage
@@ -35,9 +38,9 @@ Outcome = tuple[str, dict[str, Any] | str]
 
 @dataclass(frozen=True)
 class Run:
-    """All that a worker needs. The fields are as in ``ablate``."""
+    """All that a worker needs. The fields are as in ``compare``."""
 
-    config: Config
+    arm: Arm
     setting: str
     variant: str
     seed: int
@@ -52,16 +55,19 @@ class Run:
     def name(self) -> str:
         return run_name(self.setting, self.variant, self.seed)
 
+    @property
+    def config(self) -> Config:
+        return self.arm.config
+
     def make_model(self, env: VecEnv) -> Any:
-        double, dueling = VARIANTS[self.variant]
-        given = model_arguments(self.config.algo, self.config.hyperparams)
-        # With a worker on each core, all would queue for one GPU and could fill its memory.
-        extra = {"device": given.get("device", "cpu"), "double": double, "dueling": dueling}
-        extra["policy_kwargs"] = {"match_parameters": True} | given.get("policy_kwargs", {})
-        model = self.config.make_model(env, self.seed, **extra)
+        model = self.arm.make_model(env, self.seed)
         # The model seeded env i with seed + i, so the next seed would share all but one of these streams.
         env.seed(self.seed * env.num_envs)
         return model
+
+
+def has_gap(model: object) -> bool:
+    return isinstance(model, DQN | QRDQN)
 
 
 def attempt(run: Run) -> Outcome:
@@ -79,7 +85,7 @@ def attempt(run: Run) -> Outcome:
 
 def _execute(run: Run) -> dict[str, Any]:
     if run.fingerprint:
-        check_still_same(run.fingerprint, run.config, run.metrics)
+        check_still_same(run.fingerprint, run.arm, run.metrics)
     started = time.time()
     with closing(run.config.make_env(run.seed)) as env, closing(_Timetable(run)) as timetable:
         metrics = (run.metrics or Metrics)()
@@ -89,6 +95,7 @@ def _execute(run: Run) -> dict[str, Any]:
         model.learn(run.config.n_timesteps, callbacks, log_interval=None)
     versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES}
     pairs = np.column_stack([timetable.last.predictions, timetable.last.returns])
+    points = _CALIBRATION_POINTS if has_gap(model) else 0
     return {
         "setting": run.setting,
         "variant": run.variant,
@@ -96,12 +103,11 @@ def _execute(run: Run) -> dict[str, Any]:
         "started": started,
         "seconds": time.time() - started,
         "updates": model._n_updates,
-        # The policy holds the target network too.
-        "parameters": sum(parameter.numel() for parameter in model.policy.parameters()) // 2,
+        "parameters": sum(p.numel() for name, p in model.policy.named_parameters() if "_target." not in name),
         "versions": {"python": platform.python_version()} | versions,
         "evaluations": timetable.rows,
-        "calibration": np.random.default_rng(0).permutation(pairs)[:_CALIBRATION_POINTS].tolist(),
-        "notes": timetable.last.notes,
+        "calibration": np.random.default_rng(0).permutation(pairs)[:points].tolist(),
+        "notes": timetable.last.notes if has_gap(model) else [],
         "metrics": metrics.points,
     }
 
@@ -117,14 +123,19 @@ class _Timetable(MeasuringCallback):
     def _on_training_start(self) -> None:
         self._open()
 
+    def _player(self) -> Any:
+        return self.model if has_gap(self.model) else PolicyAgent(self.model)
+
     def _open_stage(self) -> Stage:
-        return stage_for_run(
-            self.model, partial(self.run.config.make_env, self.run.seed), self.run.gap_kwargs
-        )
+        run, player = self.run, self._player()
+        stage = stage_for_run(player, partial(run.config.make_env, run.seed), run.gap_kwargs)
+        if run.arm.is_stock and getattr(player, "_last_obs", True) is None:  # a trial moved the simulator
+            self.model._last_obs = self.training_env.reset()  # type: ignore[assignment]
+        return stage
 
     def _on_step(self) -> bool:
         run = self.run
-        self.episodes += int(self.locals["dones"].sum())
+        self.episodes += int(np.sum(self.locals.get("dones", 0)))
         due = self.num_timesteps * run.evaluations // run.config.n_timesteps
         if run.episodes:
             due = max(due, self.episodes * run.evaluations // run.episodes)
@@ -137,11 +148,14 @@ class _Timetable(MeasuringCallback):
         self._measure(self.run.evaluations)
 
     def _measure(self, due: int) -> None:
-        # The variants of one seed meet the same evaluation episodes, and new ones each time.
+        # The arms of one seed meet the same evaluation episodes, and new ones each time.
         seed = self.run.seed * self.run.evaluations + due
         stage = self._current_stage()
         assert stage is not None
+        stage.player = self._player()
         self.last = measure(stage, self.run.gap_kwargs | {"seed": seed})
         row: dict[str, float] = {"step": self.model.num_timesteps, "episode": self.episodes}
         row |= {column: float(self.last.scalars()[name]) for column, name in MEASURES.items()}
+        if not has_gap(self.model):
+            row |= dict.fromkeys(MEASURES.keys() - {"score"}, np.nan)
         self.rows += [{"evaluation": index + 1} | row for index in range(len(self.rows), due)]

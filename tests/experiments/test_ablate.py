@@ -116,6 +116,7 @@ def test_a_sweep_over_a_factory_measures_the_known_returns(tmp_path):
     assert evaluations["gap"].tolist() == pytest.approx(evaluations["predicted"] - evaluations["realized"])
     recorded = results.metrics.groupby("metric")["value"].agg(list)
     assert recorded.to_dict() == {"switches": [0, 1, 2, 3] * 2, "threads": [1] * 8}
+    assert results.effects["", "score"]["env_kwargs.reward=2 vs env_kwargs.reward=-1"].estimate == 9
     assert results.runs["parameters"][0] == (4 + 1) * 8 + (8 + 1) * 2
 
 
@@ -230,7 +231,6 @@ class Seeds(Metrics):
 def test_no_two_seeds_share_an_env_stream(tmp_path):
     results = study(tmp_path, variants=["dqn"], overrides={"n_envs": 3}, wrappers=[Seeded], metrics=Seeds)
     assert results.metrics["value"].tolist() == [0, 1, 2, 3, 4, 5]
-    assert results.definition["env_seeds"] == "seed * n_envs + i"
 
 
 def test_heads_have_matched_parameter_counts_unless_told(tmp_path):
@@ -272,6 +272,7 @@ def test_a_folder_with_other_files_is_refused(tmp_path, name):
         ({"seed": 3}, "Did you mean 'seeds'"),
         ({"seeds": 0}, "at least 1"),
         ({"seeds": 10**9}, "at most 100,000 runs"),
+        ({"sweep": {"double": [True, False]}}, "Cannot sweep double"),
         ({"sweep": {"noise": [0, 1]}}, "env_kwargs.noise"),
         ({"sweep": {"env_kwargs.nois": [0, 1]}}, "Did you mean 'noise'"),
         ({"sweep": {"env_kwargs.noise": [0, -1]}}, "noise must be"),
@@ -297,7 +298,8 @@ def test_the_commands(tmp_path, capsys):
     assert main(["ablate", "MaxBiasMDP-v0", "--out", str(tmp_path), *options.split(), *sweep]) == 0
     printed = capsys.readouterr().out
     assert "before their first update" in printed
-    assert "policy_kwargs.net_arch = [4, 4]\n  Double: indistinguishable." in printed
+    assert "Double at policy_kwargs.net_arch=[4, 4]: indistinguishable." in printed
+    assert "policy_kwargs.net_arch=[4] vs policy_kwargs.net_arch=[4, 4]: indistinguishable." in printed
     assert json.loads((tmp_path / "study.json").read_text())["definition"]["hyperparams"]["n_timesteps"] == 40
 
     page = (tmp_path / "report.html").read_bytes()

@@ -1,9 +1,14 @@
 import csv
+import json
 import re
+from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from sb3_double_dueling.experiments.design import VARIANTS, Cell, Design
 from sb3_double_dueling.experiments.folder import StudyFolder, run_name
 from sb3_double_dueling.experiments.report.page import write_report
 from sb3_double_dueling.experiments.report.verdict import findings, overestimation, summary
@@ -15,7 +20,9 @@ def made_up(path, scores, gaps=None, settings=("",), seeds=5, env="Toy-v0"):
     folder = StudyFolder(path)
     keys = [(setting, variant, seed) for setting in settings for variant in scores for seed in range(seeds)]
     definition = {"env": env, "hyperparams": {}, "episodes": None, "sweep": "name" if settings[0] else None}
-    folder.save_study(definition, "a test", {run_name(*key): key[0] for key in keys}, {})
+    cells = [Cell(name, {"name": setting} if setting else {}) for setting in settings for name in scores]
+    design = Design(cells, is_ablation=scores.keys() <= VARIANTS.keys()).with_looks([seeds])
+    folder.save_study(definition, "a test", design, {run_name(*key) for key in keys}, {})
     for setting, variant, seed in keys:
         luck = 0.01 * (seed - (seeds - 1) / 2)
         gap = (gaps or {}).get(variant, 0) + luck
@@ -37,7 +44,7 @@ def made_up(path, scores, gaps=None, settings=("",), seeds=5, env="Toy-v0"):
     return Results(path)
 
 
-def test_the_page_opens_with_the_verdicts_and_stands_alone(tmp_path):
+def test_the_page_opens_with_the_scores_and_verdicts_and_stands_alone(tmp_path):
     scores, gaps = {"dqn": 10, "double": 14, "dueling": 7, "both": 11}, {"dqn": 2, "dueling": 2}
     results = made_up(tmp_path, scores, gaps)
     assert results.runs.loc[2, ["score", "best_score", "final_gap", "mean_gap"]].tolist() == [10, 20, 2, 2]
@@ -50,22 +57,55 @@ def test_the_page_opens_with_the_verdicts_and_stands_alone(tmp_path):
         "Double: lowers the gap.",
         "Dueling: indistinguishable.",
     ]
-    assert "It changes the score by +4 (99.3% interval" in page
+    assert re.findall("<tr><td>(.*?)</td>", page) == ["Double", "Double + Dueling", "DQN", "Dueling"]
+    assert page.index("<td>14 (") < page.index("It changes the score by +4 (98.25% interval")
+    assert (tmp_path / "figures" / "iqm.pdf").read_bytes().startswith(b"%PDF")
+    assert "Probability of improvement" in (tmp_path / "figures" / "improvement.svg").read_text()
+    assert pd.read_csv(tmp_path / "scores.csv")["iqm"].tolist() == pytest.approx([14, 11, 10, 7])
+    assert [chance for chance, *_ in results.improvements.values()] == [1, 0]
     assert "1,234" in page and "2.0 and 2.1" in page
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
 
 
 @pytest.mark.parametrize("gap, verdict", [(-1, "underestimates"), (0, "can't tell")])
 def test_no_overestimation_is_claimed_without_one(tmp_path, gap, verdict):
-    assert overestimation(made_up(tmp_path, {"dqn": 1}, {"dqn": gap}), "").verdict.startswith(verdict)
+    assert overestimation(made_up(tmp_path, {"dqn": 1}, {"dqn": gap}))[0].verdict.startswith(verdict)
+
+
+@pytest.mark.parametrize("seeds, advice", [(1, "one seed gives no interval"), (3, "too few for a verdict")])
+def test_too_few_seeds_are_said_to_be_so(tmp_path, seeds, advice):
+    (finding,) = findings(made_up(tmp_path, {"dqn": 1, "double": 9}, seeds=seeds))
+    assert finding.verdict == "indistinguishable" and advice in finding.detail
+
+
+def test_the_terminal_leads_with_the_scores_and_the_better_value_of_a_sweep(tmp_path):
+    lines = summary(made_up(tmp_path, {"low": -7330, "high": 9881})).splitlines()
+    assert [line.split()[:2] for line in lines[1:3]] == [["high", "9,881"], ["low", "-7,330"]]
+    assert lines[4].startswith("low vs high: high is better. The first minus the second is -17,211 (96.5%")
 
 
 @pytest.mark.parametrize(
-    "seeds, advice", [(1, "one seed gives no interval"), (3, "About 5 seeds would settle")]
+    "seeds, words",
+    [(10, "indistinguishable.*it takes 30 seeds"), (30, "no meaningful difference.*margin of 25")],
 )
-def test_too_few_seeds_are_said_to_be_so(tmp_path, seeds, advice):
-    (finding,) = findings(made_up(tmp_path, {"dqn": 1, "double": 9}, seeds=seeds), "")
-    assert finding.verdict == "indistinguishable" and advice in finding.detail
+def test_equal_arms_are_called_so_only_with_enough_seeds(tmp_path, seeds, words):
+    assert re.search(words, summary(made_up(tmp_path, {"a": 500, "b": 500}, seeds=seeds)))
+
+
+def test_a_plain_sweep_draws_its_values_together(tmp_path):
+    page = write_report(made_up(tmp_path, {"": 1}, settings=("0.9", "0.99"), seeds=2)).read_text()
+    assert "name=0.9 vs name=0.99: indistinguishable" in page
+    assert all(f">name={x}<" in (tmp_path / "figures" / "score.svg").read_text() for x in (0.9, 0.99))
+
+
+def test_a_released_sweep_gets_its_verdicts(tmp_path):
+    made_up(tmp_path, {"dqn": 1, "both": 2}, settings=("0.9", "[4, 4]"), seeds=6)
+    study = json.loads((Path(__file__).parents[1] / "fixtures" / "study_1" / "study.json").read_text())
+    study["definition"]["sweep"] = "name"
+    study["planned"] = {name: record["setting"] for name, record in Results(tmp_path).records.items()}
+    (tmp_path / "study.json").write_text(json.dumps(study))
+    results = Results(tmp_path)
+    assert len(results.runs) == 24 and results.effects["[4, 4]", "score"]["Double with Dueling"].sign == 1
 
 
 def test_runs_that_cannot_differ_get_a_warning(tmp_path):
@@ -82,12 +122,24 @@ def test_users_text_stays_text(tmp_path):
     assert len(list((results.path / "runs").iterdir())) == 4
 
 
+def test_arms_names_stay_text(tmp_path):
+    names = ["=cmd()", "</text><script>$\\x$", "../../up", "_hidden", "A", "a"]
+    results = made_up(tmp_path / "out", dict.fromkeys(names, 1), seeds=1)
+    assert "<script>" not in write_report(results).read_text()
+    drawn = ElementTree.parse(results.path / "figures" / "score.svg").iterfind(".//{*}text")
+    assert {text.text for text in drawn} > set(names)
+    for table, column in [("runs", "arm"), ("runs", "variant"), ("scores", "arm"), ("effects", "effect")]:
+        assert pd.read_csv(results.path / f"{table}.csv")[column][0].startswith("'=cmd()")
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert len({path.name.lower() for path in (results.path / "tensorboard").iterdir()}) == len(names)
+
+
 def test_unfinished_unscored_and_damaged_runs_are_named(tmp_path):
     made_up(tmp_path, {"dqn": 1, "double": np.nan}, seeds=2)
     (tmp_path / "runs" / "dqn_seed1.json").unlink()
     assert "Unfinished runs: 1." in summary(Results(tmp_path))
     page = write_report(Results(tmp_path)).read_text()
-    assert "This study is incomplete" in page and "score is not a number: 2." in page
+    assert "This study is incomplete" in page and "score is not a number: 2 of Double." in page
     (tmp_path / "runs" / "dqn_seed0.json").write_text("{")
     with pytest.raises(ValueError, match=r"dqn_seed0\.json is damaged"):
         Results(tmp_path)

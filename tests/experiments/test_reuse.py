@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from sb3_double_dueling import ablate
-from sb3_double_dueling.experiments import ablation
+from sb3_double_dueling.experiments import comparison
 from sb3_double_dueling.experiments.metrics import Metrics
 from tests.gap.test_training_env import Lift, Wage
 
@@ -30,7 +30,7 @@ STEPS_TAKEN = {"count": 0}
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    monkeypatch.setattr(ablation, "write_report", lambda results: None)
+    monkeypatch.setattr(comparison, "write_report", lambda results: None)
     return lambda env, **changes: ablate(env, tmp_path / "study", **SETTINGS | changes)
 
 

@@ -1,11 +1,18 @@
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from sb3_double_dueling.experiments.folder import VARIANTS
-from sb3_double_dueling.experiments.statistics import compare, interquartile_mean, mean_interval
+from benchmarks import verdicts
+from sb3_double_dueling.experiments.design import VARIANTS, Cell, Design, looks_up_to
+from sb3_double_dueling.experiments.statistics import (
+    bootstrap,
+    difference,
+    improvement,
+    interquartile_mean,
+    mean_interval,
+)
 
 # Each gives (variants, seeds) scores whose mean is the same for every variant.
 NO_EFFECT = {
@@ -19,16 +26,20 @@ NO_EFFECT = {
 
 
 def effects(scores, variants=tuple(VARIANTS)):
-    return compare([(dict(zip(variants, np.asarray(scores, float), strict=True)), True)])[0]
+    """At one look, at all the seeds."""
+    samples = dict(zip(variants, np.asarray(scores, float), strict=True))
+    design = Design([*map(Cell, variants)], is_ablation=True).with_looks([len(scores[0])])
+    return {each.name: design.answer(each, samples) for each in design.questions if each.measure == "score"}
 
 
 def claims_any(rng, draw, seeds, variants=tuple(VARIANTS), settings=1):
     """As in a report: the score with its interaction, and the gap, at each setting."""
-    families = [
-        (dict(zip(variants, draw(rng, (4, seeds)), strict=False)), interaction)
-        for interaction in (True, False) * settings
-    ]
-    return any(effect.sign for found in compare(families) for effect in found.values())
+    cells = [Cell(name, {"x": str(x)} if settings > 1 else {}) for x in range(settings) for name in variants]
+    design, arms = Design(cells, is_ablation=True).with_looks([seeds]), [cell.arm for cell in cells]
+    samples = {
+        key: dict(zip(arms, draw(rng, (len(arms), seeds)), strict=True)) for key in ("score", "mean_gap")
+    }
+    return any(design.answer(each, samples[each.measure]).sign for each in design.questions)
 
 
 @pytest.mark.parametrize("seeds", [3, 5, 10])
@@ -46,8 +57,11 @@ def test_the_values_of_a_sweep_share_the_error_rate():
 
 @pytest.mark.parametrize("score", [0, 0.1, 500, -1e9 / 3])
 def test_constant_scores_show_no_effect(score):
-    samples = {name: np.full(seeds, score, float) for name, seeds in zip(VARIANTS, (3, 7, 5, 6), strict=True)}
-    assert [effect.sign for effect in compare([(samples, True)])[0].values()] == [0, 0, 0]
+    for seeds in (7, 40):
+        scores = np.full((4, seeds), score, float)
+        assert [effect.sign for effect in effects(scores).values()] == [0, 0, 0]
+        scores[0, 3:] = scores[2, 5:] = np.nan
+        assert [effect.sign for effect in effects(scores).values()] == [0, 0, 0]
 
 
 def test_effects_worked_out_on_paper():
@@ -85,21 +99,70 @@ def test_the_interval_is_the_wider_of_welchs_and_the_permutation_tests():
 
 
 def test_three_seeds_of_the_whole_square_can_show_a_large_effect():
-    samples = dict(zip(VARIANTS, np.array([[9.0, 10, 12], [490, 500, 495]] * 2), strict=True))
-    assert compare([(samples, True), (samples, False)])[0]["Double"].sign == 1
+    assert effects([[9, 10, 12], [490, 500, 495]] * 2)["Double"].sign == 1
 
 
 def test_three_seeds_of_two_variants_prove_nothing():
     effect = effects([[9, 9, 9], [500, 500, 500]], ("dqn", "double"))["Double"]
-    assert (effect.estimate, effect.sign, effect.seeds_needed()) == (491, 0, 4)
+    assert (effect.estimate, effect.sign) == (491, 0)
+    assert effects([[9] * 4, [500] * 4], ("dqn", "double"))["Double"].sign == 1
 
 
-def test_the_seeds_needed_give_about_the_stated_power():
-    rng = np.random.default_rng(0)
-    noise = stats.zscore(rng.normal(size=5), ddof=1)
-    seeds = effects([noise, noise + 0.8], ("dqn", "double"))["Double"].seeds_needed()
-    trials = [effects(rng.normal([[0], [0.8]], 1, (2, seeds)), ("dqn", "double")) for _ in range(300)]
-    assert np.mean([trial["Double"].sign for trial in trials]) == pytest.approx(0.8, abs=0.08)
+def test_the_paired_interval_is_the_wider_of_the_paired_t_tests_and_the_sign_flips():
+    rng, flips = np.random.default_rng(0), np.array([*product([1, -1], repeat=10)])
+    off = 100 * rng.normal(size=10)
+    on = off + rng.choice([0.0, 1.0], 10) + 0.01 * rng.normal(size=10)
+    effect = difference([(on, off)], 0.01)
+
+    def p_value(shift):
+        return 2 * np.mean(flips @ (on - off - shift) >= (on - off - shift).sum() - 1e-9)
+
+    flips_low = next(shift for shift in np.arange(-1, 1, 0.005) if p_value(shift) > 0.01)
+    paired = stats.ttest_rel(on, off).confidence_interval(0.99)
+    assert effect.paired and effect.low == pytest.approx(min(flips_low, paired.low), abs=0.02)
+    assert paired.high <= effect.high < paired.high + 0.1
+    on[0] = np.nan
+    assert not difference([(on, off)], 0.01).paired and difference([(on, off)], 0.01).low < -50
+
+
+def test_all_looks_of_all_calls_spend_at_most_five_percent():
+    design = Design([*map(Cell, VARIANTS)], is_ablation=True).with_looks([2]).with_looks(looks_up_to(40))
+    assert design.looks == {5: 1 / 4, 10: 1 / 8, 20: 1 / 16, 40: 9 / 16}
+    assert design.with_looks(looks_up_to(40)) == design.with_looks([20]) == design
+    for seeds in range(41, 61):
+        design = design.with_looks([seeds])
+    spent = [
+        design.answer(question, dict.fromkeys(VARIANTS, np.zeros(seeds))).alpha
+        for seeds, question in product(design.looks, design.questions)
+    ]
+    assert len(spent) == 24 * 5 and 0.0499 < sum(spent) <= 0.05
+
+
+def test_a_look_that_could_decide_nothing_gives_its_share_to_the_last():
+    design = Design([*map(Cell, "abc")]).with_looks(looks_up_to(40))
+    assert design.looks == {10: 1 / 8, 20: 1 / 16, 40: 13 / 16}
+    assert design.with_looks(looks_up_to(40)) == design
+
+
+def test_a_grid_asks_about_each_keys_values_over_the_other_key():
+    cells = [Cell("", {"x": x, "y": y}) for x, y in product("12", "ab")]
+    assert [(each.name, each.pairs) for each in Design(cells).questions] == [
+        ("x=1 vs x=2", [("x=1, y=a", "x=2, y=a"), ("x=1, y=b", "x=2, y=b")]),
+        ("y=a vs y=b", [("x=1, y=a", "x=1, y=b"), ("x=2, y=a", "x=2, y=b")]),
+    ]
+
+
+@pytest.mark.parametrize("scores", ["normal", "skewed", "two peaks", "spreads 1:10"])
+def test_looking_again_and_again_keeps_the_error_rate_and_finds_one_standard_deviation(scores):
+    # `python -m benchmarks.verdicts` has the studies to tell 5% from 6%. These bounds leave room for chance.
+    assert verdicts.false_claims("2 arms", verdicts.SCORES[scores], 200) <= 0.07
+    assert verdicts.power("2 arms", verdicts.SCORES[scores], 100) >= 0.9
+
+
+def test_the_probability_of_improvement_is_mann_whitneys():
+    one, other = np.random.default_rng(0).integers(5, size=(2, 12))
+    chance, low, high = bootstrap(improvement, one, [*other, np.nan])
+    assert chance == pytest.approx(stats.mannwhitneyu(one, other).statistic / 144) and low < chance < high
 
 
 def test_one_seed_gives_an_estimate_and_no_claim():

@@ -9,14 +9,14 @@ from benchmarks.studies.definitions import MAX_BIAS, STUDIES
 from benchmarks.studies.export import export
 from benchmarks.studies.measures import at_peak_of_mean, collapses
 from benchmarks.study_speed import plain_run
-from sb3_double_dueling.experiments import ablation
+from sb3_double_dueling.experiments import comparison
 
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_a_shrunken_study_reaches_the_page(tmp_path, monkeypatch, name):
     if name == "lunarlander" and not find_spec("Box2D"):
         pytest.skip("needs Box2D")
-    monkeypatch.setattr(ablation, "write_report", lambda results: None)
+    monkeypatch.setattr(comparison, "write_report", lambda results: None)
     for cls, attribute in [("ByEpisode", "window"), ("Toxicity", "patients")]:
         monkeypatch.setattr(getattr(metrics, cls), attribute, 1)
     for cls in (metrics.ExactValueError, metrics.Toxicity):
@@ -25,7 +25,7 @@ def test_a_shrunken_study_reaches_the_page(tmp_path, monkeypatch, name):
     sweep = {key: values[:1] for key, values in study.arguments.get("sweep", {}).items()}
     overrides = {"compile": False, "learning_starts": 195}
     study = study.resized(seeds=1, steps=200, evaluations=2, gap_kwargs={"max_steps": 40}, sweep=sweep)
-    results = ablation.ablate(out=tmp_path / "work", jobs=1, overrides=overrides, **study.arguments)
+    results = comparison.ablate(out=tmp_path / "work", jobs=1, overrides=overrides, **study.arguments)
     assert results.failures == {}
 
     export(study, results, tmp_path / "results" / name)

@@ -1,1 +1,1 @@
-"""A study's report, built from its files alone and without torch."""
+"""A study's report, built from its files alone."""

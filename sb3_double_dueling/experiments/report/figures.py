@@ -1,26 +1,46 @@
 """The report's plots. They use no pyplot, so they need no display and leave the user's figures alone."""
 
+from collections.abc import Iterator, Mapping
+from itertools import cycle
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sb3_double_dueling.experiments.folder import LABELS
+from sb3_double_dueling.experiments.design import LABELS
+from sb3_double_dueling.experiments.report.verdict import subject
 from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.experiments.statistics import mean_interval
 from sb3_double_dueling.gap.plot import draw_calibration
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = {"dqn": "#555555", "double": "#0072b2", "dueling": "#e69f00", "both": "#009e73"}
+_PALETTE = ("#555555", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+#: For each line's name in a table: its label, colour and dashes.
+Styles = Mapping[str, tuple[str, str, str]]
+ABLATION: Styles = {name: (LABELS[name], colour, "-") for name, colour in zip(LABELS, _PALETTE, strict=False)}
 
 
-def panels(count: int, columns: int = 2, height: float = 3.2) -> tuple[Figure, list[Axes]]:
+def panels(
+    count: int, columns: int = 2, height: float = 3.2, width: float = 9.6
+) -> tuple[Figure, list[Axes]]:
     rows = -(-count // columns)
-    figure = Figure(figsize=(9.6, height * rows), layout="constrained")
+    figure = Figure(figsize=(width, height * rows), layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
     return figure, axes
+
+
+def _panel(title: str, height: float = 3.2) -> tuple[Figure, Axes]:
+    """One plot a figure, so that the page can stack them on a narrow screen."""
+    figure, (ax,) = panels(1, 1, height, width=4.8)
+    figure.suptitle(_short(title, 50))
+    return figure, ax
+
+
+def _short(text: str, length: int = 32) -> str:
+    return text if len(text) <= length else f"{text[: length // 2 - 1]}…{text[-length // 2 :]}"
 
 
 def over_seeds(table: pd.DataFrame, by: list[str], column: str) -> pd.DataFrame:
@@ -29,65 +49,91 @@ def over_seeds(table: pd.DataFrame, by: list[str], column: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*by, "mean", "low", "high"])
 
 
-def draw_bands(ax: Axes, bands: pd.DataFrame, x: str, marker: str = "") -> None:
+def draw_bands(ax: Axes, bands: pd.DataFrame, x: str, marker: str = "", styles: Styles = ABLATION) -> None:
     """Draw the result of :func:`over_seeds`, a line for each variant."""
-    for variant, rows in bands.groupby("variant", sort=False):
-        colour, label = COLOURS[str(variant)], LABELS[str(variant)]
-        ax.plot(rows[x], rows["mean"], color=colour, label=label, marker="o" if len(rows) == 1 else marker)
+    for variant, rows in bands.dropna(subset="mean").groupby("variant", sort=False):
+        label, colour, dashes = styles[str(variant)]
+        marks = "o" if len(rows) == 1 else marker
+        ax.plot(rows[x], rows["mean"], dashes, color=colour, label=_short(label), marker=marks)
         ax.fill_between(rows[x], rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
 
 
-def _over(label: str, plots: list[tuple[str, pd.DataFrame, str]], dot: str = "") -> Figure:
-    """A panel for each title, table and column."""
-    figure, axes = panels(len(plots))
-    for ax, (title, table, column) in zip(axes, plots, strict=True):
-        draw_bands(ax, over_seeds(table.sort_values("x", kind="stable"), ["variant", "x"], column), "x", dot)
-        ax.set_title(title, parse_math=False)
-        ax.set_xlabel(label, parse_math=False)
-        ax.locator_params(axis="x", nbins=6)
-    axes[0].legend(frameon=False)
+def _styles(results: Results, table: pd.DataFrame) -> Styles:
+    names = table["variant"].unique()
+    looks = cycle((colour, dashes) for dashes in ("-", "--", ":") for colour in _PALETTE)
+    own = {name: (name, *look) for name, look in zip(names, looks, strict=False)}
+    return {**own, **ABLATION} if results.design.is_ablation else own
+
+
+def _lines(title: str, label: str, table: pd.DataFrame, column: str, styles: Styles, dot: str = "") -> Figure:
+    figure, ax = _panel(title)
+    bands = over_seeds(table.sort_values("x", kind="stable"), ["variant", "x"], column)
+    draw_bands(ax, bands, "x", dot, styles)
+    ax.set_xlabel(label)
+    ax.locator_params(axis="x", nbins=5)
+    if lines := [line for line in ax.lines if not str(line.get_label()).startswith("_child")]:
+        ax.legend(lines, [str(line.get_label()) for line in lines], frameon=False, fontsize="small")
+    if "gap" in column:
+        ax.axhline(0, color="black", linewidth=0.6)
     return figure
 
 
-def curves(results: Results, setting: str) -> Figure:
-    """Score and gap over training."""
-    table = results.evaluations[results.evaluations["setting"] == setting]
-    unit = "episode" if results.definition["episodes"] else "step"
-    table = table.assign(x=table.groupby("evaluation")[unit].transform("mean"))
-    plots = [("Score", table, "score"), ("Gap: predicted minus realized", table, "gap")]
-    figure = _over(f"Training {unit}s", plots)
-    figure.axes[1].axhline(0, color="black", linewidth=0.6)
+def _intervals(title: str, rows: list[tuple]) -> Figure:
+    """A row for each label, estimate and interval."""
+    figure, ax = _panel(title, 0.9 + 0.32 * len(rows))
+    labels, estimates, lows, highs = zip(*rows, strict=True)
+    ax.hlines(range(len(rows)), lows, highs, color=_PALETTE[1], linewidth=8, alpha=0.3)
+    ax.plot(estimates, range(len(rows)), "o", color=_PALETTE[1], clip_on=False)
+    ax.set_yticks(range(len(rows)), map(_short, labels), fontsize="small")
+    ax.set_ylim(len(rows) - 0.5, -0.5)
+    ax.locator_params(axis="x", nbins=4)
     return figure
 
 
-def calibration(results: Results, setting: str) -> Figure:
-    """Predicted against realized values at the end of training, pooled over seeds."""
-    pairs: dict[str, list] = {}
-    for record in results.records.values():
-        if record["setting"] == setting:
-            pairs.setdefault(record["variant"], []).extend(record["calibration"])
-    figure, axes = panels(len(pairs), columns=max(len(pairs), 3), height=2.8)
-    for ax, (variant, points) in zip(axes, pairs.items(), strict=True):
-        ax.sharex(axes[0])
-        ax.sharey(axes[0])
-        predicted, realized = np.reshape(points, (-1, 2)).T
-        draw_calibration(ax, predicted, realized, COLOURS[variant])
-        ax.set_title(LABELS[variant])
-        ax.label_outer()
-    return figure
+def overview(results: Results) -> Iterator[tuple[str, Figure]]:
+    """The arms side by side. Each figure comes with its name."""
+    rows = results.scores[["arm", "iqm", "iqm_low", "iqm_high"]].to_numpy()
+    iqms = [(results.label(results.cells[arm]), *interval) for arm, *interval in rows]
+    yield "iqm", _intervals("Interquartile mean (IQM) of the score", iqms)
+    main = [question for question, _ in results.answers if question.is_main]
+    if chances := [(subject(results, q), *results.improvements[q.setting, q.name]) for q in main]:
+        figure = _intervals("Probability of improvement", chances)
+        figure.axes[0].axvline(0.5, color="black", linewidth=0.6)
+        figure.axes[0].set(xlim=(0, 1), xticks=[0, 0.5, 1])
+        yield "improvement", figure
+    if len(results.settings) > 1 and len(results.design.cells[0].values) == 1:
+        table = results.runs.assign(x=results.runs["setting"].map(results.settings.index))
+        for name, column in {"Score": "score", "Mean gap": "mean_gap"}.items():
+            figure = _lines(name, results.definition["sweep"], table, column, _styles(results, table), "o")
+            figure.axes[0].set_xticks(range(len(results.settings)), [_short(s, 14) for s in results.settings])
+            yield f"sweep-{name}".lower().replace(" ", "-"), figure
 
 
-def sweep(results: Results) -> Figure:
-    """Score and gap against the swept setting."""
-    table = results.runs.assign(x=results.runs["setting"].map(results.settings.index))
-    plots = [("Last-3 score", table, "score"), ("Mean gap", table, "mean_gap")]
-    figure = _over(results.definition["sweep"], plots, "o")
-    for ax in figure.axes:
-        ax.set_xticks(range(len(results.settings)), [s[-20:] for s in results.settings], parse_math=False)
-    return figure
+def groups(results: Results) -> dict[str, list[str]]:
+    """The arms that share plots, under a heading: those of each setting, or all of a plain sweep."""
+    is_plain = len({cell.variant for cell in results.cells.values()}) == 1
+    found: dict[str, list[str]] = {}
+    for arm, cell in results.cells.items():
+        found.setdefault("" if is_plain else cell.swept, []).append(arm)
+    return found
 
 
-def own_metrics(results: Results, setting: str) -> Figure | None:
-    """What the study's own ``Metrics`` recorded, if anything."""
-    metrics = results.metrics[results.metrics["setting"] == setting].groupby("metric", sort=False)
-    return _over("", [(str(name), table, "value") for name, table in metrics]) if len(metrics) else None
+def training(results: Results, heading: str) -> Iterator[tuple[str, Figure]]:
+    """One of the :func:`groups`: its score, gap and own metrics over training, and its final calibration."""
+    arms, key = groups(results)[heading], "variant" if heading else "arm"
+    table, metrics = (each[each["arm"].isin(arms)] for each in (results.evaluations, results.metrics))
+    table, metrics = table.assign(variant=table[key]), metrics.assign(variant=metrics[key])
+    unit, styles = "episode" if results.definition["episodes"] else "step", _styles(results, table)
+    table["x"] = table.groupby(["arm", "evaluation"])[unit].transform("mean")
+    yield "score", _lines("Score", f"Training {unit}s", table, "score", styles)
+    if arms := [arm for arm in arms if results.cells[arm].has_gap]:
+        yield "gap", _lines("Gap: predicted minus realized", f"Training {unit}s", table, "gap", styles)
+    for name, points in metrics.groupby("metric", sort=False):
+        yield f"metric-{name}", _lines(str(name), "", points, "value", styles)
+    for arm in arms:
+        pairs = [pair for run in results.records.values() if run["arm"] == arm for pair in run["calibration"]]
+        label, colour, _ = styles[getattr(results.cells[arm], key)]
+        figure, ax = _panel(f"Calibration: {label}")
+        predicted, realized = np.reshape(pairs, (-1, 2)).T
+        draw_calibration(ax, predicted, realized, colour)
+        yield f"calibration-{getattr(results.cells[arm], key)}", figure

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from sb3_double_dueling.common.formats import number, with_interval
-from sb3_double_dueling.experiments.folder import LABELS
-from sb3_double_dueling.experiments.results import Results
-from sb3_double_dueling.experiments.statistics import MAX_SEEDS_NEEDED, Effect, mean_interval
+import pandas as pd
 
-_WORDS = {
-    "score": {1: "helps", -1: "hurts", 0: "indistinguishable"},
-    "mean_gap": {1: "raises the gap", -1: "lowers the gap", 0: "indistinguishable"},
-}
+from sb3_double_dueling.common.formats import number, with_interval
+from sb3_double_dueling.experiments.design import Question
+from sb3_double_dueling.experiments.results import Results
+from sb3_double_dueling.experiments.statistics import MIN_SEEDS_FOR_MARGIN, Effect, mean_interval
+
+_SWITCH = {"score": {1: "helps", -1: "hurts"}, "mean_gap": {1: "raises the gap", -1: "lowers the gap"}}
+_WINNER = {"score": "is better", "mean_gap": "has the higher gap"}
 
 
 @dataclass(frozen=True)
@@ -19,88 +19,146 @@ class Finding:
     subject: str
     verdict: str
     detail: str
+    is_decided: bool = False
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.verdict}. {self.detail}"
 
 
-def setting_label(results: Results, setting: str) -> str:
-    sweep = results.definition["sweep"]
-    return f"{sweep.removeprefix('env_kwargs.')} = {setting}" if sweep else ""
+def subject(results: Results, question: Question) -> str:
+    swept = next((cell.swept for cell in results.design.cells if cell.setting == question.setting), "")
+    return f"{question.name} at {swept}" if swept else question.name
 
 
-def findings(results: Results, setting: str, measure: str = "score") -> list[Finding]:
-    """The verdict on each effect on ``score`` or ``mean_gap``."""
-    effects = results.effects[setting, measure].items()
-    return [Finding(name, _WORDS[measure][each.sign], _detail(name, each, measure)) for name, each in effects]
+def findings(results: Results, measure: str = "score") -> list[Finding]:
+    """The verdict on each question about ``score`` or ``mean_gap``."""
+    return [
+        Finding(subject(results, each), _verdict(each, effect), _detail(each, effect), effect.decided)
+        for each, effect in results.answers
+        if each.measure == measure
+    ]
 
 
-def _detail(name: str, effect: Effect, measure: str) -> str:
-    if name == "Interaction":
-        change = f"Together they add {number(effect.estimate, '+')} beyond their separate effects"
+def _verdict(question: Question, effect: Effect) -> str:
+    if not effect.sign:
+        return "no meaningful difference" if effect.negligible else "indistinguishable"
+    if not question.sides:
+        return _SWITCH[question.measure][effect.sign]
+    return f"{question.sides[effect.sign < 0]} {_WINNER[question.measure]}"
+
+
+def _detail(question: Question, effect: Effect) -> str:
+    estimate, measure = number(effect.estimate, "+"), question.measure.replace("_", " ")
+    if question.name == "Interaction":
+        text = f"Together they add {estimate} beyond their separate effects"
+    elif question.sides:
+        text = f"The first minus the second is {estimate}"
     else:
-        change = f"It changes the {measure.replace('_', ' ')} by {number(effect.estimate, '+')}"
+        text = f"It changes the {measure} by {estimate}"
     if effect.seeds < 2:
-        return f"{change}, but one seed gives no interval. Run 5 or more."
+        return f"{text}, but one seed gives no interval."
     level = f"{100 * (1 - effect.alpha):.4g}% interval" if effect.testable else "rough interval"
-    text = f"{change} ({level}: {number(effect.low, '+')} to {number(effect.high, '+')})."
-    if effect.sign:
-        return text
+    seeds = f"{effect.seeds} {'paired ' * effect.paired}seeds"
+    text += f" ({level}: {number(effect.low, '+')} to {number(effect.high, '+')}; {seeds})."
     if not effect.testable:
-        text += f" With {effect.seeds} seeds, luck could explain any outcome."
-    if number(effect.low) == number(effect.high) == "0":
-        return f"{text} The runs do not differ, so more seeds are unlikely to change that."
-    needed = effect.seeds_needed()
-    seeds = f"About {needed}" if needed else f"Over {MAX_SEEDS_NEEDED:,}"
-    return f"{text} {seeds} seeds would settle an effect of this size."
+        return f"{text} That is too few for a verdict."
+    if question.is_main and max(-effect.low, effect.high) <= effect.margin:
+        text += f" That is within the margin of {number(effect.margin)}"
+        text += "." if effect.decided else f", but it takes {MIN_SEEDS_FOR_MARGIN} seeds to say so."
+    return text
 
 
-def overestimation(results: Results, setting: str) -> Finding:
-    """Whether the first variant, which is plain DQN if that was run, predicts more than it earns."""
-    variant = next(iter(results.samples(setting, "mean_gap")))
-    mean, final = (mean_interval(results.samples(setting, key)[variant]) for key in ("mean_gap", "final_gap"))
-    if mean[1] > 0 or final[1] > 0:
-        when = "" if mean[1] > 0 and final[1] > 0 else " over training" if mean[1] > 0 else " at the end"
-        verdict = f"overestimates{when}"
-    elif mean[2] < 0 and final[2] < 0:
-        verdict = "underestimates, so there was no overestimation to remove"
-    else:
-        verdict = "can't tell whether it overestimates"
-    gaps = f"{with_interval(*mean, '+')} over training and {with_interval(*final, '+')} at the end"
-    return Finding(LABELS[variant], verdict, f"Its gap is {gaps}, with 95% intervals.")
+def scores(results: Results) -> pd.DataFrame:
+    """The arms as text, best first."""
+    rows = []
+    for arm, iqm in results.scores[["arm", "iqm"]].to_numpy():
+        runs = results.runs[results.runs["arm"] == arm]
+        row = {
+            "Arm": results.label(results.cells[arm]),
+            "Score": with_interval(*mean_interval(runs["score"])),
+        }
+        row |= {"IQM": number(iqm), "Seeds": str(len(runs))}
+        for name, sign in {"Best score": "-", "Final gap": "+", "Mean gap": "+"}.items():
+            row[name] = with_interval(*mean_interval(runs[name.lower().replace(" ", "_")]), sign)
+        rows.append(row | {name: f"{runs[name.lower()].max():,}" for name in ("Steps", "Parameters")})
+    return pd.DataFrame(rows)
 
 
-def warnings(results: Results, setting: str) -> list[str]:
-    """Reasons why the verdicts at a setting may say less than they seem to."""
-    runs = results.runs[results.runs["setting"] == setting]
-    gaps = results.samples(setting, "mean_gap")
+def overestimation(results: Results) -> list[Finding]:
+    """Whether each arm predicts more than it earns. In an ablation, only each setting's first variant."""
+    cells = [cell for cell in results.cells.values() if cell.has_gap]
+    if results.design.is_ablation:
+        cells = [next(cell for cell in cells if cell.setting == setting) for setting in results.settings]
     found = []
-    if (runs["updates"] == 0).any():
-        found.append("Runs ended before their first update. Use more steps, or a lower learning_starts.")
-    elif {"dqn", "double"} <= gaps.keys() and gaps["dqn"].tolist() == gaps["double"].tolist():
+    for cell in cells:
+        runs = results.runs[results.runs["arm"] == cell.arm]
+        mean, final = mean_interval(runs["mean_gap"]), mean_interval(runs["final_gap"])
+        if mean[1] > 0 or final[1] > 0:
+            when = "" if mean[1] > 0 and final[1] > 0 else " over training" if mean[1] > 0 else " at the end"
+            verdict = f"overestimates{when}"
+        elif mean[2] < 0 and final[2] < 0:
+            verdict = "underestimates, so there was no overestimation to remove"
+        else:
+            verdict = "can't tell whether it overestimates"
+        gaps = f"{with_interval(*mean, '+')} over training and {with_interval(*final, '+')} at the end"
+        found.append(Finding(results.label(cell), verdict, f"Its gap is {gaps}, with 95% intervals."))
+    return found
+
+
+def warnings(results: Results) -> list[str]:
+    """Reasons why the verdicts may say less than they seem to."""
+    runs, found = results.runs, []
+
+    def counts(rows: pd.Series) -> str:
+        sizes = runs[rows].groupby("arm", sort=False).size().items()
+        return ", ".join(f"{size} of {results.label(results.cells[str(arm)])}" for arm, size in sizes)
+
+    if untrained := counts(runs["updates"] == 0):
+        found.append(f"Runs that ended before their first update: {untrained}. Use more steps.")
+    gaps = {(cell.setting, cell.variant): runs[runs["arm"] == arm] for arm, cell in results.cells.items()}
+    pairs = [[gaps.get((each, name)) for name in ("dqn", "double")] for each in results.settings]
+    if not untrained and any(_equal_gaps(*pair) for pair in pairs):
         found.append(
             "Double's runs equal DQN's. The two differ only where the online and the target network prefer "
             "different actions, which they never do if the target is copied before every update."
         )
-    if unscored := runs["score"].isna().sum():
-        found.append(f"Runs left out because their score is not a number: {unscored}.")
-    diverged = runs.loc[~runs["mean_gap"].map(math.isfinite), "variant"]
-    if len(diverged):
-        counts = ", ".join(f"{n} of {LABELS[str(name)]}" for name, n in diverged.value_counts().items())
+    if not results.definition["episodes"] and runs["steps"].max() > 1.05 * runs["steps"].min():
         found.append(
-            f"Runs whose Q-values or rewards were not finite: {counts}. The gap's figures leave those "
+            f"The runs took from {runs['steps'].min():,} to {runs['steps'].max():,} steps. An algorithm "
+            "finishes its last rollout, so choose a multiple of its length."
+        )
+    sizes = runs.groupby("setting")["parameters"]
+    if results.design.is_ablation and (ratio := (sizes.max() / sizes.min()).max()) > 1.2:
+        found.append(f"The networks' sizes differ {ratio:.1f}-fold, which may be part of Dueling's effect.")
+    if unscored := counts(~runs["score"].map(math.isfinite)):
+        found.append(f"Runs left out because their score is not a number: {unscored}.")
+    has_gap = runs["arm"].map(lambda arm: results.cells[arm].has_gap)
+    if diverged := counts(has_gap & ~runs["mean_gap"].map(math.isfinite)):
+        found.append(
+            f"Runs whose Q-values or rewards were not finite: {diverged}. The gap's figures leave those "
             "measurements out, and so may understate overestimation."
+        )
+    if len(results.design.plans) > 1:
+        found.append(
+            "Seeds were added after the planned looks. Their intervals are wider, to allow for that."
         )
     return found
 
 
+def _equal_gaps(one: pd.DataFrame | None, other: pd.DataFrame | None) -> bool:
+    return one is not None and other is not None and list(one["mean_gap"]) == list(other["mean_gap"])
+
+
 def summary(results: Results) -> str:
-    """The verdicts as plain text."""
+    """The scores and the verdicts as plain text."""
     lines: list[str] = []
-    for setting in results.settings:
-        said = [*findings(results, setting), overestimation(results, setting), *warnings(results, setting)]
-        label = setting_label(results, setting)
-        lines += [label, *(f"  {line}" for line in said)] if label else map(str, said)
+    if results.records:
+        table = scores(results).iloc[:, :4].rename(columns={"Score": "Score (95% interval)"})
+        columns = [[str(name), *column] for name, column in table.items()]
+        padded = [[text.ljust(max(map(len, column))) for text in column] for column in columns]
+        lines += ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+        gaps = overestimation(results) if results.design.is_ablation else []
+        lines += ["", *map(str, [*findings(results), *gaps, *warnings(results)])]
     causes: dict[str, list[str]] = {}
     for name, traceback in results.failures.items():
         causes.setdefault(traceback.strip().splitlines()[-1], []).append(name)

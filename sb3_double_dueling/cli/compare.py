@@ -1,0 +1,93 @@
+"""Find out which settings or algorithms are better on an env, adding seeds until there is a verdict."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sb3_double_dueling.cli.arguments import add_config_arguments, assignments, folder_name, whole_number
+from sb3_double_dueling.presets import PRESETS, RECIPE
+
+if TYPE_CHECKING:
+    from sb3_double_dueling.experiments.results import Results
+
+# The options that are arguments of `compare`, which has the defaults.
+_NUMBERS = {
+    "seeds": "run exactly this many seeds, and look once",
+    "max_seeds": "otherwise look at 5, 10, 20, ... seeds, up to this many (default: 40)",
+    "first_seed": "the seeds count from here (default: 0)",
+    "steps": "env steps a run (default: n_timesteps)",
+    "episodes": "stop a run sooner, after this many episodes",
+    "evaluations": "measurements a run (default: 10)",
+}
+_OTHERS = ("margin", "resume", "jobs", "dask", "hyperparams", "algo", "imports")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_study_arguments(parser)
+    arm = "a name and its settings, like `--arm low gamma=0.9`; the name may be a preset, a file, PPO, ..."
+    parser.add_argument("--arm", nargs="+", action="append", metavar=("NAME", "KEY=VALUE"), help=arm)
+    parser.add_argument("--descriptive", action="store_true", help="run even if no verdict is possible")
+
+
+def add_study_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("env", metavar="ENV", help="an env id, or module:id")
+    add("--out", metavar="DIR", help="the study's folder (default: runs/COMMAND-ENV)")
+    for name, text in _NUMBERS.items():
+        add(f"--{name.replace('_', '-')}", type=whole_number(0), metavar="N", help=text)
+    add("--margin", type=float, metavar="SCORE", help="a difference that does not matter (default: 5%%)")
+    sweep = "values to compare, like gamma=0.9,0.99 or env_kwargs.noise=0,1; repeat it for a grid"
+    add("--sweep", action="append", default=[], metavar="KEY=A,B", help=sweep)
+    add("--resume", action="store_true", help="reuse finished runs even if the env may have changed")
+    add("--jobs", type=int, metavar="N", help="runs at once (default: one a core)")
+    add("--dask", metavar="ADDRESS", help="run on the Dask cluster that has this scheduler")
+    add_config_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from sb3_double_dueling.experiments.arms import STOCK
+    from sb3_double_dueling.experiments.comparison import compare
+
+    arms: dict[str, dict[str, Any]] = {}
+    for name, *settings in args.arm or ():
+        if name in arms or "=" in name:
+            raise ValueError(
+                f"Each --arm starts with a name of its own, like `--arm low gamma=0.9`: {name!r}."
+            )
+        algo = next((algo for algo in STOCK if algo.lower() == name.lower()), None)
+        start = {"algo": algo} if algo else {}
+        if name in (*PRESETS, RECIPE) or name.endswith((".yml", ".yaml")):
+            start = {"preset": name}
+        arms[name] = start | _values("--arm", settings)
+    return run_study(partial(compare, arms=arms or None, descriptive=args.descriptive), args)
+
+
+def run_study(study: Callable[..., "Results"], args: argparse.Namespace) -> int:
+    from sb3_double_dueling.config.parsing import read_value
+    from sb3_double_dueling.experiments.report.page import closing_words
+
+    given = {name: value for name in (*_NUMBERS, *_OTHERS) if (value := getattr(args, name)) is not None}
+    given["sweep"] = _values("--sweep", args.sweep, "[{}]")
+    if len(given["sweep"]) < len(args.sweep):
+        raise ValueError("Give all of a setting's values in one --sweep, like --sweep gamma=0.9,0.99.")
+    given |= {
+        "overrides": _values("--set", args.overrides),
+        "env_kwargs": _values("--env-arg", args.env_args),
+    }
+    out = args.out or f"runs/{args.command}-{folder_name(args.env)}"
+    try:
+        results = study(args.env, out=out, wrappers=[*map(read_value, args.wrappers)], **given)
+    except KeyboardInterrupt:
+        print("Interrupted. Finished runs are saved: repeat the command to do the rest.", file=sys.stderr)
+        return 130
+    sys.stderr.write(next(iter(results.failures.values()), ""))
+    print(closing_words(results))
+    return 1 if results.failures else 0
+
+
+def _values(flag: str, texts: list[str], form: str = "{}") -> dict[str, Any]:
+    from sb3_double_dueling.config.parsing import read_value
+
+    return {key: read_value(form.format(text)) for key, text in assignments(flag, texts)}

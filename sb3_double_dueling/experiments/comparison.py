@@ -1,0 +1,241 @@
+"""Which of these settings is better on this env?"""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import gymnasium as gym
+from tqdm.auto import tqdm
+
+from sb3_double_dueling.common.rules import count, real
+from sb3_double_dueling.common.suggestions import check_names
+from sb3_double_dueling.config import Config, load_config
+from sb3_double_dueling.config.describe import describe
+from sb3_double_dueling.config.hyperparams import as_list, keyword_arguments
+from sb3_double_dueling.config.names import parameters
+from sb3_double_dueling.config.parsing import read_value
+from sb3_double_dueling.experiments.arms import IGNORED, Arm, ArmSettings, grid, read_arms
+from sb3_double_dueling.experiments.design import VARIANTS, Cell, Design, looks_up_to
+from sb3_double_dueling.experiments.fingerprint import check_unchanged, fingerprint
+from sb3_double_dueling.experiments.folder import StudyFolder
+from sb3_double_dueling.experiments.metrics import Metrics
+from sb3_double_dueling.experiments.report.page import write_events, write_report
+from sb3_double_dueling.experiments.results import Results
+from sb3_double_dueling.experiments.run import Run, has_gap
+from sb3_double_dueling.experiments.runner import run_locally, run_on_dask
+from sb3_double_dueling.gap.measure import complete_settings
+
+MAX_RUNS, DEFAULT_MAX_SEEDS = 100_000, 40
+Env = str | Callable[..., gym.Env]
+
+
+def compare(
+    env: Env,
+    arms: Mapping[str, ArmSettings] | None,
+    out: str | os.PathLike,
+    *,
+    seeds: int | None = None,
+    max_seeds: int | None = None,
+    first_seed: int = 0,
+    margin: float | None = None,
+    descriptive: bool = False,
+    steps: int | None = None,
+    episodes: int | None = None,
+    sweep: Mapping[str, Iterable[Any]] | None = None,
+    hyperparams: str | os.PathLike | Mapping[str, Any] | None = None,
+    evaluations: int = 10,
+    gap_kwargs: Mapping[str, Any] | None = None,
+    metrics: Callable[[], Metrics] | None = None,
+    resume: bool = False,
+    jobs: int = -1,
+    dask: str | None = None,
+    progress_bar: bool = True,
+    **config_kwargs: Any,
+) -> Results:
+    """Train each arm on more and more seeds until it is clear which is better, and write ``out/report.html``.
+
+    Each run is saved as it ends. Call this again to complete a study, to retry its failed runs, or to add
+    seeds, arms or swept values.
+
+    :param env: An env id, or a function that returns a new ``gym.Env``.
+    :param arms: By name, settings that go over the hyperparameters, such as ``{"gamma": 0.9}``,
+        ``{"preset": "best.yml"}`` or ``{"algo": PPO}``. A preset, a file, a class or an objective may stand
+        alone. None compares only the swept values.
+    :param out: A new or empty folder, or one that holds this same study.
+    :param seeds: Run exactly this many seeds, and look at the results once.
+    :param max_seeds: Otherwise look at 5, 10, 20, ... seeds, up to this budget. By default 40.
+    :param first_seed: The seeds count from here.
+    :param margin: The largest difference in score that does not matter. By default 5% of the score.
+    :param descriptive: Run even a study that is too small to reach a verdict.
+    :param steps: Env steps a run. By default the hyperparameters' ``n_timesteps``, or 100,000.
+    :param episodes: Stop each run after this many episodes, if that comes before ``steps``.
+    :param sweep: Settings and their values, like ``{"gamma": [0.9, 0.99], "env_kwargs.noise": [0, 1]}``.
+        Each arm runs with every combination.
+    :param hyperparams: A preset's name, a file in rl_zoo3's format, or a dict. By default the env's preset
+        if there is one, and otherwise the general recipe.
+    :param evaluations: How many times each run is measured.
+    :param gap_kwargs: Arguments of ``measure_prediction_gap``, whose episodes also give the score.
+    :param metrics: A subclass of ``Metrics``, to record more in each run.
+    :param resume: Reuse the runs in ``out`` also where it cannot be told that the env is unchanged.
+    :param jobs: How many runs at once; -1 is one a core.
+    :param dask: The address of a Dask scheduler, to run on its workers.
+    :param progress_bar: Whether to show one.
+    :param config_kwargs: ``algo``, ``overrides``, ``env_kwargs``, ``wrappers`` and ``imports``, as for
+        ``load_config``.
+    :return: The results, with any failed runs in ``failures``.
+    """
+    check_names(config_kwargs, [*parameters(compare), *list(parameters(load_config))[2:]], "argument")
+    gap_settings = complete_settings(**gap_kwargs or {})
+    if "seed" in (gap_kwargs or {}):
+        raise ValueError("Each run seeds its own measurements: remove seed from gap_kwargs.")
+    if metrics is not None and not callable(metrics):
+        raise ValueError("Every run needs new metrics: give the Metrics subclass itself, not an instance.")
+    if jobs == 0:
+        raise ValueError("jobs must be a number of processes, or -1 for one a core.")
+    looks, first_seed = _looks(seeds, max_seeds), count(0, 10**7).check("first_seed", first_seed)
+    margin = None if margin is None else float(real(0).check("margin", margin))
+    episodes = None if episodes is None else count(1).check("episodes", episodes)
+    variants = read_arms(arms)
+    is_ablation = all(VARIANTS.get(name) == settings for name, settings in variants.items())
+    base = _Base(env, hyperparams, config_kwargs, steps, is_ablation)
+    evaluations = min(count(1).check("evaluations", evaluations), base.steps, episodes or base.steps)
+    combinations = list(islice(grid(sweep), MAX_RUNS + 1))
+    if looks[-1] * len(variants) * len(combinations) > MAX_RUNS:
+        raise ValueError(f"A study may have at most {MAX_RUNS:,} runs: use fewer seeds or values.")
+
+    cells, firsts = {}, {}
+    for texts, values in combinations:
+        for variant, settings in variants.items():
+            cell, arm = Cell(variant, texts), base.arm(settings, values)
+            run = Run(arm, cell.setting, variant, first_seed, evaluations, episodes, metrics, gap_settings)
+            # What the env, a wrapper or the model refuses should be said once, before any run starts.
+            with closing(arm.config.make_env(0)) as trial_env:
+                cell = replace(cell, has_gap=has_gap(run.make_model(trial_env)), config=arm.to_record())
+            arm.config.make_callbacks()
+            cells[cell.arm], firsts[cell.arm] = cell, run
+
+    definition = base.to_record() | {"sweep": ", ".join(sweep or ()) or None, "ablation": is_ablation}
+    definition |= dict(episodes=episodes, evaluations=evaluations, first_seed=first_seed)
+    definition |= describe({"gap_kwargs": gap_kwargs or {}, "metrics": metrics})
+    folder = StudyFolder(out)
+    if not descriptive and not folder.finished():  # to refuse before the folder is made
+        _check(Design([*cells.values()], is_ablation), looks)
+    with folder.locked():
+        design, old = folder.extendable(definition, cells)
+        if not descriptive:
+            _check(design, looks)
+        design = replace(design, margin=margin).with_looks(looks)
+        new = {name: fingerprint(run.arm, metrics) for name, run in firsts.items()}
+        if old and not old.keys() & new.keys():  # build an old arm again, to compare the env
+            known = VARIANTS if is_ablation else variants
+            if (cell := design.cells[0]).variant in known and "#" not in cell.swept:
+                values = {key: read_value(text) for key, text in cell.values.items()}
+                new[cell.arm] = fingerprint(base.arm(known[cell.variant], values), metrics)
+        for name in old.keys() & new.keys() or old:
+            check_unchanged(old[name], new.get(name), folder.path, resume)
+        if not resume:
+            firsts = {name: replace(run, fingerprint=new[name]) for name, run in firsts.items()}
+
+        wanted, planned = set(firsts), set()
+        early = [look for look in looks[:-1] if look in design.looks or not design.questions]
+        for look in early + looks[-1:]:
+            # Seed by seed, so that an interrupted study is balanced.
+            starts = [run for name, run in firsts.items() if name in wanted]
+            runs = [replace(run, seed=first_seed + index) for index in range(look) for run in starts]
+            planned |= {run.name for run in runs}
+            folder.save_study(definition, base.config.origin, design, planned, old | new)
+            _complete(folder, runs, look, jobs, dask, progress_bar)
+            results = Results(folder.path)
+            if not (wanted := design.open_arms(results.by_seed("score"), look)):
+                break
+        write_report(results)
+    return results
+
+
+def ablate(
+    env: Env, out: str | os.PathLike, *, variants: Sequence[str] = tuple(VARIANTS), **options: Any
+) -> Results:
+    """Find out whether Double and Dueling help: :func:`compare`, with the 2x2 as its arms.
+
+    :param variants: Any of ``"dqn"``, ``"double"``, ``"dueling"`` and ``"both"``.
+    :param options: As for :func:`compare`, but a study that is too small for a verdict runs by default.
+    """
+    check_names(as_list(variants) or [""], VARIANTS, "variant")
+    arms = {name: VARIANTS[name] for name in as_list(variants)}
+    options.setdefault("descriptive", True)
+    return compare(env, arms, out, **options)
+
+
+class _Base:
+    """What the arms start from. The arguments are as in ``compare``."""
+
+    def __init__(
+        self, env: Env, source: Any, options: dict[str, Any], steps: int | None, is_ablation: bool
+    ) -> None:
+        self.env, self.source, self.options, self.is_ablation = env, source, options, is_ablation
+        steps = load_config(env, source, **options).n_timesteps if steps is None else steps
+        self.steps: int = count(1).check("steps", steps)
+        self.config = self._load(None, None)
+
+    def _load(self, preset: Any, algo: str | None) -> Config:
+        options: dict[str, Any] = self.options | ({"algo": algo} if algo else {})
+        config = load_config(self.env, self.source if preset is None else preset, **options)
+        dropped = [*IGNORED, *(VARIANTS["dqn"] if self.is_ablation else ())]
+        kept = {key: value for key, value in config.hyperparams.items() if key not in dropped}
+        return replace(config, hyperparams=kept | {"n_timesteps": self.steps})
+
+    def arm(self, settings: Mapping[str, Any], swept: Mapping[str, Any]) -> Arm:
+        if clash := sorted(swept.keys() & {*settings, *IGNORED}):
+            raise ValueError(f"Cannot sweep {clash[0]}: an arm sets it, or it changes no result.")
+        arm = Arm.of({**settings, **swept}, self._load)
+        network = keyword_arguments("policy_kwargs", arm.config.hyperparams.get("policy_kwargs"))
+        if self.is_ablation and "match_parameters" not in network:  # compare heads, and not sizes
+            return replace(arm, config=arm.config.updated({"policy_kwargs.match_parameters": True}))
+        return arm
+
+    def to_record(self) -> dict[str, Any]:
+        record = describe(
+            {key: getattr(self.config, key) for key in ("env", "algo", "hyperparams", "imports")}
+        )
+        # A function's name says nothing about the env that it makes.
+        return record | ({} if isinstance(self.env, str | type) else {"env": "a custom env"})
+
+
+def _looks(seeds: int | None, max_seeds: int | None) -> list[int]:
+    if seeds is None:
+        return looks_up_to(count(1).check("max_seeds", DEFAULT_MAX_SEEDS if max_seeds is None else max_seeds))
+    if max_seeds is not None:
+        raise ValueError("Give seeds to run exactly that many, or max_seeds to stop sooner, but not both.")
+    return [count(1).check("seeds", seeds)]
+
+
+def _check(design: Design, looks: list[int]) -> None:
+    """Refuse looks that could not reach a verdict, whatever the scores."""
+    remedy = "or add --descriptive (descriptive=True) for a report without verdicts"
+    if not design.questions:
+        raise ValueError(f"There is nothing to compare: give two arms or two swept values, {remedy}.")
+    if not design.with_looks(looks).can_decide(looks[-1]):
+        tried = range(looks[-1] + 1, MAX_RUNS)
+        enough = next(seeds for seeds in tried if design.with_looks([seeds]).can_decide(seeds))
+        raise ValueError(
+            f"With {looks[-1]} seeds, luck could explain any outcome of this study. Use at least {enough}, "
+            f"leave seeds out to add them until there is a verdict, {remedy}."
+        )
+
+
+def _complete(
+    folder: StudyFolder, runs: list[Run], look: int, jobs: int, dask: str | None, bar: bool
+) -> None:
+    finished = folder.finished()
+    left = [run for run in runs if run.name not in finished]
+    reused = f"Reused {len(runs) - len(left)} finished runs"
+    print(f"Seeds: {look}. {reused}, and {len(left)} are left to run.", file=sys.stderr)
+    with closing(run_on_dask(left, dask) if dask and left else run_locally(left, jobs)) as outcomes:
+        for name, outcome in tqdm(outcomes, total=len(left), unit="run", disable=not (bar and left)):
+            folder.save_outcome(name, outcome)
+            if isinstance(outcome, dict):
+                write_events(folder.path, name, outcome)

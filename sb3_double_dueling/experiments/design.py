@@ -1,0 +1,194 @@
+"""A study's questions, the looks at which it asks them, and the share of the error rate that each gets.
+
+The shares are fixed before the runs and add up to ``FALSE_CLAIM_RATE``, so by Bonferroni's inequality all
+intervals of all looks hold together, whenever the study stops.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_double_dueling.experiments.statistics import Effect, can_show, difference, finite
+
+FALSE_CLAIM_RATE = 0.05
+#: For the main questions and for the others. The rest is kept for looks that later calls add.
+MAIN_ALPHA, SIDE_ALPHA = 0.035, 0.005
+FIRST_LOOK = 5
+#: The default margin, as a share of the size of the scores that are compared.
+MARGIN = 0.05
+
+#: The arms of an ablation, and their names in prose.
+VARIANTS = {
+    "dqn": {"double": False, "dueling": False},
+    "double": {"double": True, "dueling": False},
+    "dueling": {"double": False, "dueling": True},
+    "both": {"double": True, "dueling": True},
+}
+LABELS = {"dqn": "DQN", "double": "Double", "dueling": "Dueling", "both": "Double + Dueling"}
+# Pairs of variants, (with, without), whose differences are averaged. The last two serve if nothing else can.
+_EFFECTS = {
+    "Double": [("double", "dqn"), ("both", "dueling")],
+    "Dueling": [("dueling", "dqn"), ("both", "double")],
+    "Double with Dueling": [("both", "dqn")],
+    "Dueling in place of Double": [("dueling", "double")],
+}
+#: For each arm, a value for each seed that has been tried, or NaN.
+Samples = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """An arm's place in the study.
+
+    :param variant: The name that the user gave its settings; empty in a plain sweep.
+    :param values: The swept values as text, by key.
+    :param has_gap: Whether it learns Q-values.
+    :param config: The record of its settings.
+    """
+
+    variant: str
+    values: dict[str, str] = field(default_factory=dict)
+    has_gap: bool = True
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def swept(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.values.items())
+
+    @property
+    def setting(self) -> str:
+        return self.swept if len(self.values) > 1 else "".join(self.values.values())
+
+    @property
+    def arm(self) -> str:
+        return ", ".join(filter(None, [self.variant, self.swept]))
+
+
+class Question(NamedTuple):
+    """Whether a measure differs between the first and the second arms of some pairs."""
+
+    setting: str
+    measure: str
+    name: str
+    pairs: Sequence[tuple[str, str]]
+    #: The names of the first and of the second arms, unless the question is about a switch.
+    sides: tuple[str, ...] = ()
+
+    @property
+    def is_main(self) -> bool:
+        return self.measure == "score" and self.name != "Interaction"
+
+
+def looks_up_to(seeds: int) -> list[int]:
+    """5, 10, 20 and so on, and last ``seeds``."""
+    return [FIRST_LOOK << power for power in range(seeds.bit_length()) if FIRST_LOOK << power < seeds] + [
+        seeds
+    ]
+
+
+@dataclass(frozen=True)
+class Design:
+    """
+    :param is_ablation: Whether the variants are those of ``VARIANTS``.
+    :param plans: For each call that added looks, their numbers of seeds and their shares of the error rate.
+    :param margin: In the score's units; by default ``MARGIN`` of the scores' size.
+    """
+
+    cells: Sequence[Cell]
+    is_ablation: bool = False
+    plans: Sequence[Sequence[tuple[int, float]]] = ()
+    margin: float | None = None
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        """The variants against each other at each setting, and the values of each swept key."""
+        found: list[Question] = []
+        for setting in dict.fromkeys(cell.setting for cell in self.cells):
+            cells = [cell for cell in self.cells if cell.setting == setting]
+            for measure, measured in [("score", cells), ("mean_gap", [c for c in cells if c.has_gap])]:
+                arms = {cell.variant: cell.arm for cell in measured}
+                if self.is_ablation:
+                    found += _switches(setting, measure, arms)
+                else:
+                    found += _versus(setting, measure, {name: {"": arm} for name, arm in arms.items()})
+        for key in self.cells[0].values if self.cells else ():
+            levels: dict[str, dict[str, str]] = {}
+            for cell in self.cells:
+                rest = replace(cell, values=cell.values | {key: ""}).arm
+                levels.setdefault(f"{key}={cell.values[key]}", {})[rest] = cell.arm
+            found += _versus("", "score", levels)
+        return found
+
+    @cached_property
+    def looks(self) -> dict[int, float]:
+        """The share of the error rate at each number of seeds."""
+        return dict(sorted((seeds, share) for plan in self.plans for seeds, share in plan if share))
+
+    @cached_property
+    def _counts(self) -> Counter[bool]:
+        return Counter(question.is_main for question in self.questions)
+
+    def _alpha(self, question: Question, share: float) -> float:
+        return share * (MAIN_ALPHA if question.is_main else SIDE_ALPHA) / self._counts[question.is_main]
+
+    def _answerable(self, seeds: int, share: float) -> list[bool]:
+        main = [question for question in self.questions if question.is_main]
+        return [can_show([(seeds, seeds)] * len(each.pairs), self._alpha(each, share)) for each in main]
+
+    def can_decide(self, seeds: int) -> bool:
+        """Whether the look at this many seeds could decide every main question."""
+        return seeds in self.looks and all(self._answerable(seeds, self.looks[seeds]))
+
+    def with_looks(self, wanted: Sequence[int]) -> "Design":
+        """This design with those looks that it lacks, unless they could decide nothing.
+
+        The first plan has the whole rate, and later ones 1/8, 1/16 and so on. Its looks get 1/4, 1/8 and so
+        on of that, or nothing if that is too little, and the last one gets the rest.
+        """
+        total = 0.5 ** (len(self.plans) + 2) if self.plans else 1.0
+        new = sorted(set(wanted) - {seeds for plan in self.plans for seeds, _ in plan})
+        early = [(seeds, total / 2 ** (index + 2)) for index, seeds in enumerate(new[:-1])]
+        plan = [(seeds, share * any(self._answerable(seeds, share))) for seeds, share in early]
+        plan += [(seeds, total - sum(share for _, share in plan)) for seeds in new[-1:]]
+        return replace(self, plans=[*self.plans, plan]) if plan and any(self._answerable(*plan[-1])) else self
+
+    def answer(self, question: Question, samples: Samples) -> Effect:
+        """The effect at the last look that its arms have reached. Before the first, it only describes."""
+        tried = min(len(samples[arm]) for pair in question.pairs for arm in pair)
+        look = max((seeds for seeds in self.looks if seeds <= tried), default=None)
+        pairs = [(samples[first][:look], samples[second][:look]) for first, second in question.pairs]
+        alpha = self._alpha(question, self.looks[look]) if look else FALSE_CLAIM_RATE
+        effect = difference(pairs, alpha, question.name == "Interaction")
+        margin = self.margin if question.is_main else 0.0
+        if margin is None:
+            means = [finite(cell).mean() for pair in pairs for cell in pair] if effect.seeds else [0]
+            margin = MARGIN * float(np.abs(means).mean())
+        return replace(effect, testable=effect.testable and look is not None, margin=margin)
+
+    def open_arms(self, scores: Samples, seeds: int) -> set[str]:
+        """The arms of the main questions that this many seeds left open. Arms that only fail need no more."""
+        seen = {arm: values[:seeds] for arm, values in scores.items()}
+        main = [(question, self.answer(question, seen)) for question in self.questions if question.is_main]
+        still_open = [question for question, effect in main if effect.seeds and not effect.decided]
+        return {arm for question in still_open for pair in question.pairs for arm in pair}
+
+
+def _versus(setting: str, measure: str, levels: Mapping[str, Mapping[str, str]]) -> Iterator[Question]:
+    """Every two levels, each of which has an arm for each combination of the other factors."""
+    for (one, ones), (other, others) in combinations(levels.items(), 2):
+        if pairs := [(arm, others[rest]) for rest, arm in ones.items() if rest in others]:
+            yield Question(setting, measure, f"{one} vs {other}", pairs, (one, other))
+
+
+def _switches(setting: str, measure: str, arms: Mapping[str, str]) -> Iterator[Question]:
+    for name, variants in list(_EFFECTS.items())[: 4 if len(arms) == 2 else 2]:
+        if pairs := [(arms[on], arms[off]) for on, off in variants if on in arms and off in arms]:
+            yield Question(setting, measure, name, pairs)
+    if len(arms) == 4 and measure == "score":
+        pairs = [(arms["both"], arms["dueling"]), (arms["double"], arms["dqn"])]
+        yield Question(setting, measure, "Interaction", pairs)
