@@ -1,6 +1,8 @@
 """Our algorithms in rl_zoo3. It is an optional dependency: ``pip install "sb3-double-dueling[zoo]"``."""
 
 from collections import OrderedDict
+from contextlib import closing
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,12 +20,21 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_double_dueling.common.suggestions import did_you_mean
 from sb3_double_dueling.config import Config
-from sb3_double_dueling.config.hyperparams import NORMALIZE_OPTIONS, keyword_arguments, merged, read_text
+from sb3_double_dueling.config.hyperparams import (
+    NORMALIZE_OPTIONS,
+    as_list,
+    keyword_arguments,
+    merged,
+    read_text,
+)
 from sb3_double_dueling.config.names import import_object
 from sb3_double_dueling.config.sources import find_entry
 from sb3_double_dueling.envs import register_third_party
+from sb3_double_dueling.envs.adapting import AdaptedActions
 from sb3_double_dueling.presets import ALGOS, PRESETS, RECIPE
 from sb3_double_dueling.training.masks import MaskReader
+
+_ADAPTED = "sb3_double_dueling.envs.adapted"
 
 
 class PresetManager(ExperimentManager):
@@ -46,7 +57,11 @@ class PresetManager(ExperimentManager):
             entry["env_kwargs"] = self.args.env_kwargs = own | given  # `enjoy` prefers the saved arguments
         if entry.get("recipe"):
             entry |= {"n_timesteps": self.n_timesteps} if self.n_timesteps > 0 else {}
-            chosen = Config(spec.id, self.algo, entry).resolved().hyperparams
+            config = Config(spec.id, self.algo, entry)
+            with closing(config.make_env(0, 1)) as env:
+                if isinstance(env.action_space, AdaptedActions):
+                    entry["env_wrapper"] = [*as_list(entry.get("env_wrapper")), _ADAPTED]
+            chosen = replace(config, hyperparams=entry).resolved().hyperparams
             # A model that goes on keeps its own settings.
             kept = {*entry, "n_timesteps", "n_envs"} if self.continue_training else chosen
             entry = {key: value for key, value in chosen.items() if key in kept}

@@ -40,6 +40,7 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
         ("dddqn", DoubleDuelingDQN, "MiniPong-v0"),
         ("ddqrdqn", DoubleDuelingQRDQN, "MinAtar/Breakout-v1"),
         ("dddqn", DoubleDuelingDQN, "FrozenLake-v1"),
+        ("dddqn", DoubleDuelingDQN, "Blackjack-v1"),
     ],
 )
 def test_train_uses_our_class_and_preset_and_enjoy_plays_it(algo, model_class, env_id, tmp_path, capsys):
