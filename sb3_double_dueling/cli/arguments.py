@@ -47,7 +47,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options that :func:`config_from_arguments` reads. The command adds the positional ``env``."""
     add = parser.add_argument_group("env and hyperparameters").add_argument
     add("--algo", choices=list(ALGOS), help="default: the preset's or file's, else dddqn")
-    source = "a preset, or a YAML file in rl_zoo3's format (default: the env's preset, else SB3's defaults)"
+    source = "a preset, or a YAML file in rl_zoo3's format (default: the env's preset, else the recipe)"
     add("--preset", "--hyperparams", dest="hyperparams", metavar="NAME_OR_FILE", help=source)
     for flag, dest, metavar, text in [
         ("--set", "overrides", "KEY=VALUE", "a setting, like gamma=0.9 or policy_kwargs.net_arch=[32,32]"),

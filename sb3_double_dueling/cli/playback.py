@@ -56,9 +56,13 @@ def play(agent: Agent, env: VecEnv, episodes: int, max_steps: int) -> Iterator[M
             episode, step = episode + 1, 0
 
 
-def _scene(env: VecEnv) -> np.ndarray:
-    if "rgb_array" not in env.metadata.get("render_modes", ()):
+def check_renders(env: VecEnv | None) -> None:
+    if env is None or "rgb_array" not in env.metadata.get("render_modes", ()):
         raise ValueError('The env has no "rgb_array" render mode, so there is nothing to show.')
+
+
+def _scene(env: VecEnv) -> np.ndarray:
+    check_renders(env)
     if (image := env.get_images()[0]) is None:
         raise ValueError('The env drew no frame. Its constructor should keep render_mode="rgb_array".')
     scene = np.asarray(image)

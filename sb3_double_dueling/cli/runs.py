@@ -41,6 +41,8 @@ class RunFolder:
     seed: int
     #: While a finished run is being extended, the step at which that began.
     extended_at: int | None = None
+    #: Once it has been extended, the length that it was started with.
+    first_length: int | None = None
 
     @classmethod
     def create(cls, parent: Path, config: Config, seed: int) -> "RunFolder":
@@ -58,7 +60,8 @@ class RunFolder:
         try:
             data = json.loads((folder / CONFIG).read_bytes())
             check_format_version(data["format_version"], FORMAT_VERSION, str(folder / CONFIG))
-            return cls(folder, Config.from_dict(data), data["seed"], data.get("extended_at"))
+            config = Config.from_dict(data)
+            return cls(folder, config, data["seed"], data.get("extended_at"), data.get("first_length"))
         except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, KeyError) as error:
             raise ValueError(
                 f"{folder} is not a folder that `train` wrote: it has no valid {CONFIG}."
@@ -98,11 +101,14 @@ class RunFolder:
             with atomic_write(self.folder / f"model_{self.config.n_timesteps}_steps.zip") as file:
                 file.write((self.folder / MODEL).read_bytes())
         config = replace(self.config, hyperparams=self.config.hyperparams | {"n_timesteps": steps})
-        return replace(self, config=config, extended_at=start).written()
+        first_length = self.first_length or self.config.n_timesteps
+        return replace(self, config=config, extended_at=start, first_length=first_length).written()
 
     def written(self) -> "RunFolder":
         data = {"format_version": FORMAT_VERSION, **self.config.to_record(), "seed": self.seed}
-        data |= {} if self.extended_at is None else {"extended_at": self.extended_at}
+        data |= {
+            key: vars(self)[key] for key in ("extended_at", "first_length") if vars(self)[key] is not None
+        }
         with atomic_write(self.folder / CONFIG) as file:
             file.write(json.dumps(data, indent=2).encode())
         return self

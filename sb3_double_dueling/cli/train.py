@@ -20,6 +20,7 @@ from sb3_double_dueling.cli.arguments import (
     user_path,
     whole_number,
 )
+from sb3_double_dueling.common.formats import number
 
 if TYPE_CHECKING:
     from sb3_double_dueling.cli.runs import RunFolder
@@ -108,30 +109,45 @@ def _run_to_resume(args: argparse.Namespace) -> "RunFolder":
     found = (
         RunFolder.last_unfinished(args.out, args.env) if args.resume is True else RunFolder.open(args.resume)
     )
-    # The first command with --resume added is fine. Settings that would be ignored are not.
-    started = found.config.updated(found.config.hyperparams)  # with an old `normalize` read as it is today
-    asked = replace(started, env=args.env or started.env)
-    length = started.n_timesteps
-    if any([args.algo, args.hyperparams, args.overrides, args.env_args, args.wrappers]):
-        asked = _asked_config(
-            argparse.Namespace(**vars(args) | {"env": asked.env, "steps": args.steps and length})
-        )
+    length = found.config.n_timesteps
     if found.is_finished and (args.steps or 0) <= length:
         raise ValueError(
             f"This run has finished: its model is {found.folder / MODEL}. To extend it, give its new length, "
             f"as in: {_resume_command(found, args)} --steps {2 * length}"
         )
-    is_shorter = (args.steps or length) < length
-    if asked.to_record() != started.to_record() or args.seed not in (None, found.seed) or is_shorter:
+    if changed := _changed_settings(found, args):
+        steps = f" --steps {args.steps}" if (args.steps or 0) > length else ""
         raise ValueError(
-            f"{found.folder} was started with other settings, which its config.json lists. "
-            f"Go on with those by running: {_resume_command(found, args)}"
+            f"{found.folder} was started with other settings ({', '.join(changed)}), which its config.json "
+            f"lists. Go on with those by running: {_resume_command(found, args)}{steps}"
         )
     return found
 
 
+def _changed_settings(found: "RunFolder", args: argparse.Namespace) -> list[str]:
+    """The first command with --resume added is fine. Settings that would be ignored are not."""
+    length = found.config.n_timesteps
+    first_length = found.first_length or length  # the recipe was fitted to this one
+    # Updating also reads an old `normalize` as it is read today.
+    started = found.config.updated(found.config.hyperparams | {"n_timesteps": first_length})
+    asked = replace(started, env=args.env or started.env)
+    if any([args.algo, args.hyperparams, args.overrides, args.env_args, args.wrappers]):
+        options = {
+            "env": asked.env,
+            "imports": started.imports,
+            "overrides": [f"n_timesteps={first_length}", *args.overrides],
+            "steps": args.steps and first_length,
+        }
+        asked = _asked_config(argparse.Namespace(**vars(args) | options))
+    old, new = (record.pop("hyperparams") | record for record in (started.to_record(), asked.to_record()))
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    changed += ["seed"] * (args.seed not in (None, found.seed))
+    return changed + ["steps"] * ((args.steps or length) < length)
+
+
 def _resume_command(current: "RunFolder", args: argparse.Namespace) -> str:
     options = [f"--device={args.device}"] * (args.device != "auto") + ["--no-eval"] * args.no_eval
+    options += [f"--gap-every={args.gap_every}"] * bool(args.gap_every)
     return shlex.join([PROGRAM, "train", f"--resume={current.folder}", *options])
 
 
@@ -187,7 +203,7 @@ def _train(
         return 128 + saver.received
 
     if outcome:
-        _print_outcome(outcome, model.num_timesteps, current.folder)
+        _print_outcome(outcome, model, current.folder)
     print(f"Trained for {model.num_timesteps - first_step:,} steps in {seconds:.1f} s")
     if outcome:
         print(f"Measured for {keeper.steps:,} steps in {keeper.seconds:.1f} s")
@@ -200,26 +216,34 @@ def _train(
     return 0
 
 
-def _print_outcome(outcome: "Outcome", last_step: int, folder: Path) -> None:
+def _print_outcome(outcome: "Outcome", model: "DoubleDuelingBase", folder: Path) -> None:
     print(outcome.score)
-    if outcome.best_step == last_step:
-        print("Best model: the last one")
+    is_rough = min(len(outcome.score.episodes), len(outcome.score.random_episodes)) < FEW_EPISODES
+    if is_rough and (recent := [info["r"] for info in model.ep_info_buffer or []][-FEW_EPISODES:]):
+        mean = number(sum(recent) / len(recent))
+        print(f"Training:   {mean} (its last {len(recent)} episode(s), with exploration)")
+    if outcome.rival:
+        step, score = outcome.rival
+        print(f"Earlier:    {score.figures()}; the best until now, of step {step:,}")
+        print(f"Best model: the {'last' if outcome.best_step == model.num_timesteps else 'earlier'} one")
     else:
-        print(f"Best model: that of step {outcome.best_step:,}. On fresh episodes, {outcome.best.figures()}")
-    if min(len(outcome.score.episodes), len(outcome.score.random_episodes)) < FEW_EPISODES:
+        print("Best model: the last one, as no earlier one was measured")
+    if is_rough:
         print("Few episodes fit in a tenth of the run's steps, so the scores and the diagnosis are rough.")
         print(f"For a surer score, run: {shlex.join([PROGRAM, 'evaluate', str(folder)])}")
     if outcome.gap:
         print("", outcome.gap.summary(omit=("Verdict", "Score")), sep="\n")
-    print_findings(outcome.findings)
+    if outcome.findings is not None:
+        print_findings(outcome.findings)
 
 
 def _record(saved: "SavedModel", seed: int) -> str:
     """Write a GIF of one episode. Return its path, or why there is none: the run has not failed."""
-    from sb3_double_dueling.cli.playback import frame_rate, frames, write_gif
+    from sb3_double_dueling.cli.playback import check_renders, frame_rate, frames, write_gif
 
     path = saved.path.with_name("agent.gif")
     try:
+        check_renders(saved.model.get_env())
         agent, env = saved.make_env(seed, render_mode="rgb_array")
         with closing(env):
             write_gif(frames(agent, env, 1, GIF_FRAMES), path, frame_rate(env))

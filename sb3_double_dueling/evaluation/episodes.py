@@ -70,6 +70,7 @@ def play_episodes(
     keep: int = 0,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     budget: float = math.inf,
+    limit: int | None = None,
     first: int = 1,
 ) -> list[Episode]:
     """
@@ -79,11 +80,13 @@ def play_episodes(
     :param epsilon: Chance of a random legal action
     :param keep: How many steps of each episode to keep, from its start
     :param max_episode_steps: Where an episode is cut
-    :param budget: The most env steps to spend. An episode starts only if it should fit, by those before it
+    :param budget: The env steps to spend. An episode starts only if it should fit, by those before it
+    :param limit: The env steps at which play stops, so that an episode may overrun. By default the budget
     :param first: How many episodes start on a budget before any length is known
     """
     episodes: list[Episode] = []
-    seed, tickets = hashed_seed(seed), repeat(True) if budget == math.inf else repeat(True, int(budget))
+    seed = hashed_seed(seed)
+    tickets = repeat(True) if budget == math.inf else repeat(True, limit or int(budget))
     with private_rngs(seed, stage.model.device), stage.prepared(lift_limits=False) as (agent, venv, _):
         while wanted := _next_round(episodes, count, budget, first):
             quotas = [_Quota(share, max_episode_steps, keep, tickets) for share in _shares(wanted, venv)]
@@ -129,4 +132,4 @@ def _next_round(played: list[Episode], count: int, budget: float, first: int) ->
     # Leave room for longer ones than any so far, and trust the lengths only as far as they are many.
     longest = max(played, key=lambda episode: episode.length)
     room = longest.length * (1 if longest.is_truncated else 2)
-    return min(count - len(played), len(played), int(budget - steps_of(played)) // room)
+    return min(count - len(played), len(played), int(max(budget - steps_of(played), 0)) // room)

@@ -1,6 +1,7 @@
 """All the measuring of one training run, within a share of its env steps."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -45,16 +46,21 @@ class Outcome(NamedTuple):
     """
     :param score: The last model's
     :param gap: The last model's, unless there was only one episode
-    :param best_step: When the best model was saved
-    :param best: Its score, on episodes that had no part in choosing it
-    :param findings: The last model's diagnosis, from the episodes of its score
+    :param rival: The step of the best earlier model, and its score on episodes that did not choose it
+    :param best_step: That of the model which was kept as the best: the last or its rival
+    :param findings: The last model's diagnosis, from the episodes of its score, if there are any
     """
 
     score: Score
     gap: GapResult | None
+    rival: tuple[int, Score] | None
     best_step: int
-    best: Score
-    findings: list[Finding]
+    findings: list[Finding] | None
+
+
+def _whole_mean(score: Score) -> float:
+    """Part of an episode beats nothing: where steps cost, it would beat any whole one."""
+    return score.mean if score.episodes and not score.cut else -math.inf
 
 
 class Scorekeeper(MeasuringCallback):
@@ -137,13 +143,18 @@ class Scorekeeper(MeasuringCallback):
         recent = [info["l"] for info in self.model.ep_info_buffer or []][-10:]
         return max(self._longest, float(np.mean(recent)) if recent else self.model.num_timesteps, 1)
 
-    def _play(
-        self, stage: Stage, seed: int, budget: int, count: int = _EPISODES, epsilon: float = 0.0
-    ) -> Score:
+    def _play(self, stage: Stage, seed: int, budget: int, limit: int = 0, is_random: bool = False) -> Score:
         # Where not even one episode will fit, two parts of episodes at least give a gap.
-        first = 1 if self._episode_length() <= budget or budget < 2 else 2
+        first = 1 if self._episode_length() <= max(budget, limit) or budget < 2 else 2
         episodes = play_episodes(
-            stage, count, self.seed + seed, epsilon=epsilon, keep=_KEPT_STEPS, budget=budget, first=first
+            stage,
+            _RANDOM_EPISODES if is_random else _EPISODES,
+            self.seed + seed,
+            epsilon=float(is_random),
+            keep=_KEPT_STEPS,
+            budget=budget,
+            limit=limit,
+            first=first,
         )
         self.steps += steps_of(episodes)
         return Score(episodes)
@@ -174,7 +185,7 @@ class Scorekeeper(MeasuringCallback):
                 del self.model.attachments[_CHOICE]
 
     def finish(self) -> Outcome:
-        """Let the last model compete, and then score it and the best on fresh episodes."""
+        """Score the last model and the best so far on fresh episodes, and keep the better."""
         with self._timed():
             # With training over, its own env can be played, which needs no trial.
             stage = self._stage = self._current_stage() or Stage(
@@ -183,24 +194,21 @@ class Scorekeeper(MeasuringCallback):
             gap = self._full_gap(stage) if self.gap_every else None
             left = self._final_budget()
             end = self.steps + left
-            random = self._play(stage, _SCORING, left // 3, _RANDOM_EPISODES, epsilon=1.0)
-            if gap:
-                self._offer(gap.score)
-            elif self._choice:
-                self._offer(self._play(stage, _CHOOSING, (end - self.steps) // 5).mean)
-            best = None
-            if self._choice and self._choice.step != self.model.num_timesteps:
-                stage.player = Agent.load(self.best_path)
-                best = self._play(stage, _SCORING, (end - self.steps) * 2 // 5)
-                stage.player = self.model
-            score = Score(self._play(stage, _SCORING, end - self.steps).episodes, random.episodes)
+            random = self._play(stage, _SCORING, left // 3, left // 2, is_random=True)
+            left = end - self.steps
+            last = self._play(stage, _SCORING, left * 3 // 5 if self._choice else left, left)
+            score, rival = Score(last.episodes, random.episodes), None
             gap = gap or gap_of(stage, score.episodes)
             self._log(score, gap)
-            if self._choice is None:
-                self._offer(score.mean if score.episodes and not score.cut else -np.inf)
-            findings = diagnose_on(stage, score=score, gap=gap) if score.episodes and random.episodes else []
+            findings = diagnose_on(stage, score=score, gap=gap) if last.episodes and random.episodes else None
+            if self._choice:
+                stage.player = Agent.load(self.best_path)
+                rival = self._choice.step, self._play(stage, _SCORING, end - self.steps)
+                if math.isfinite(fresh := _whole_mean(rival[1])):
+                    self._choice = self._choice._replace(mean=fresh)
+            self._offer(_whole_mean(score))
         assert self._choice is not None
-        return Outcome(score, gap, self._choice.step, best or score, findings)
+        return Outcome(score, gap, rival, self._choice.step, findings)
 
     def _final_budget(self) -> int:
         """What is left. Before a resume, the periodic share is taken to have been spent."""

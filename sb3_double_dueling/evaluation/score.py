@@ -10,7 +10,7 @@ from stable_baselines3 import DQN
 from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.common.formats import number
 from sb3_double_dueling.common.rules import count
-from sb3_double_dueling.evaluation.episodes import MAX_EPISODE_STEPS, Episode, play_episodes
+from sb3_double_dueling.evaluation.episodes import MAX_EPISODE_STEPS, Episode, play_episodes, steps_of
 from sb3_double_dueling.gap.estimator import pooled_interval
 from sb3_double_dueling.gap.measure import open_stage
 from sb3_double_dueling.gap.result import N_STREAMS
@@ -60,6 +60,11 @@ class Score:
         """How many episodes were stopped before the env ended them."""
         return sum(episode.is_cut for episode in self.episodes)
 
+    @property
+    def per_step(self) -> float:
+        """The mean reward, which compares episodes that were cut at different lengths."""
+        return float(self.returns.sum()) / steps_of(self.episodes) if self.episodes else math.nan
+
     def figures(self) -> str:
         """The mean and what it rests on, in one line."""
         size, (low, high) = len(self.episodes), self.interval
@@ -73,7 +78,7 @@ class Score:
             text = f"{number(self.mean)} (95% interval {number(low)} to {number(high)}, {size:,} episodes)"
         if self.cut:
             limit = max(episode.length for episode in self.episodes if episode.is_cut)
-            text += f"; {self.cut:,} unfinished, cut at {limit:,} steps"
+            text += f"; {self.cut:,} unfinished, cut at {limit:,} steps; {number(self.per_step)} a step"
         return text
 
     def __str__(self) -> str:

@@ -88,11 +88,11 @@ class GapResult:
         rows = [
             ("Verdict", self.verdict),
             ("Gap", _with_interval(self.gap, self.interval) + relative),
-            ("Predicted", f"{self.predicted:.4g}"),
-            ("Realized", f"{self.realized:.4g}"),
+            ("Predicted", number(self.predicted)),
+            ("Realized", number(self.realized)),
             ("Start gap", _with_interval(self.start_gap, self.start_interval)),
-            ("Score", f"{self.score:.6g}"),
-            ("Tail bound", f"{self.tail_bound:.2g}"),
+            ("Score", number(self.score)),
+            ("Tail bound", number(self.tail_bound) if math.isfinite(self.tail_bound) else "none"),
             (
                 "Sample",
                 f"{len(self.returns):,} states of {self.n_streams} streams "

@@ -33,8 +33,8 @@ class Tally(gym.Env):
     observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(3)
     steps = 0
 
-    def __init__(self, length=5, noise=0.0):
-        self.length, self.noise = length, noise
+    def __init__(self, length=5, noise=0.0, cost=0.0):
+        self.length, self.noise, self.cost = length, noise, cost
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -43,7 +43,7 @@ class Tally(gym.Env):
 
     def step(self, action):
         Tally.steps, self.time = Tally.steps + 1, self.time + 1
-        reward = action + self.noise * self.np_random.normal()
+        reward = action - self.cost + self.noise * self.np_random.normal()
         return np.zeros(1, np.float32), float(reward), self.time >= self.length, False, {}
 
 
@@ -88,7 +88,7 @@ def test_measuring_takes_at_most_a_tenth_of_the_steps_and_says_how_many(steps, l
     printed, measured = capsys.readouterr().out, Tally.steps - steps
     assert steps // 20 <= measured <= steps / 10
     assert f"Measured for {measured:,} steps" in printed
-    assert ("unfinished, cut at" in printed) == (length > steps or length == 400)
+    assert ("unfinished, cut at" in printed) == (length > steps)
     assert ("For a surer score" in printed) == ((steps, length) != (10_000, 5))
 
 
@@ -109,7 +109,7 @@ def test_the_best_model_is_kept_through_a_stop_and_scored_beside_the_last(capsys
     assert cli(f"train --resume {QUIET}") == 0
     closing = capsys.readouterr().out.partition("of 22,000\n")[2]
     assert closing.startswith("Score:      5 (the same in all")
-    assert "that of step 8,800. On fresh episodes, 10 (" in closing
+    assert "Earlier:    10 (" in closing and "of step 8,800\nBest model: the earlier one" in closing
     assert Agent.load(RUN / "best_model.zip").act([0.0]) == 2
     assert Tally.steps <= 1.1 * 22_000
     assert logged("eval/mean_reward").items() >= {6_600: 0, 8_800: 10, 22_000: 5}.items()
@@ -119,10 +119,44 @@ def test_the_best_model_is_kept_through_a_stop_and_scored_beside_the_last(capsys
 def test_the_best_models_score_is_not_the_lucky_one_that_chose_it(capsys):
     Script.events |= {1: 2, 9_500: 0}
     assert cli(f"train My-v0 --steps 10000 --env-arg noise=1 {IDLE} {SCRIPT}") == 0
-    fresh, low, high = map(
-        float, re.findall(r"episodes, (\S+) .*interval (\S+) to (\S+),", capsys.readouterr().out)[0]
-    )
+    found = re.search(r"Earlier: +(\S+) .*interval (\S+) to (\S+),", capsys.readouterr().out)
+    fresh, low, high = map(float, found.groups())
     assert low < 10 < high and abs(fresh - max(logged("eval/mean_reward").values())) > 0.05
+
+
+@pytest.mark.parametrize(("cost", "first", "then"), [(3, 2, 0), (0, 0, 2)])
+def test_part_of_an_episode_never_decides_which_model_is_best(cost, first, then, capsys):
+    """The extension has room for one episode of the last model, and for none of the earlier."""
+    Script.events |= {1: first, 2_001: then}
+    cli(f"train My-v0 --steps 2000 --env-arg length=50 --env-arg cost={cost} {IDLE} {SCRIPT}")
+    assert "no earlier one was measured" in capsys.readouterr().out
+    cli(f"train --resume {RUN} --steps 3000 {QUIET}")
+    assert Agent.load(RUN / "best_model.zip").act([0.0]) == 2
+
+
+def test_cut_episodes_are_comparable_and_training_gives_a_second_opinion(capsys):
+    Script.events[1] = 2
+    cli(f"train My-v0 --steps 600 --env-arg length=100 {IDLE} {SCRIPT}")
+    score, random, training = re.findall(r"(?:Score|Random|Training): .*", capsys.readouterr().out)
+    assert score.endswith("cut at 30 steps; 2 a step") and "cut at 30 steps" in random
+    assert "its last 6 episode(s), with exploration" in training
+
+
+def test_an_env_without_rendering_gets_a_plain_note(capsys):
+    cli(f"train My-v0 {QUICK}")
+    assert 'GIF:    none. The env has no "rgb_array" render mode' in capsys.readouterr().out
+
+
+def test_the_first_command_can_be_repeated_on_an_extended_run(capsys):
+    line = f"train My-v0 --set gamma=0.9 --no-eval {QUIET} {SCRIPT}"
+    assert cli(f"{line} --steps 40") == 0
+    Script.events[100] = stop
+    assert cli(f"{line} --resume {RUN} --steps 80") == 0
+    assert cli(f"{line} --resume {RUN} --steps 120") == 143
+    assert cli(f"{line} --resume") == 0
+    assert cli(f"{line} --resume {RUN} --steps 200 --set gamma=0.8") == 2
+    error = capsys.readouterr().err
+    assert "other settings (gamma)" in error and error.endswith("--steps 200\n")
 
 
 def test_train_prints_findings_and_no_verdict(capsys):
@@ -184,4 +218,6 @@ def test_a_run_without_its_checkpoints_is_left_as_it_was(capsys):
 def test_evaluate_takes_a_stock_file_and_cuts_where_it_is_told(capsys):
     fix_q_values(DQN("MlpPolicy", Tally()), [0.0, 0.0, 1.0]).save("stock.zip")
     assert cli("evaluate stock.zip My-v0 --env-arg length=1e9 --episodes 4 --max-episode-steps 7") == 0
-    assert "14 (the same in all 4 episodes); 4 unfinished, cut at 7 steps" in capsys.readouterr().out
+    assert (
+        "14 (the same in all 4 episodes); 4 unfinished, cut at 7 steps; 2 a step" in capsys.readouterr().out
+    )
