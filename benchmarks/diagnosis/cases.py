@@ -52,6 +52,7 @@ ENVS = {
     "FrozenLake": Env(partial(gym.make, "FrozenLake-v1"), 15_000, 200),
     "Chain": Env(lambda: TimeLimit(Room(50), 80), 10_000, 1),
     "Room": Env(lambda: TimeLimit(Room(12, 12), 50), 10_000, 1),
+    "Hall": Env(lambda: TimeLimit(Room(12, 12, 12), 100), 10_000, 1),
     "Quiz": Env(partial(Quiz, 300, 10), 5_000, 1_000),
     "Shelf": Env(lambda: TimeLimit(Shelf(), 20), 10_000),
     "Casino": Env(lambda: TimeLimit(Casino(30, 0.15, 3), 50), 10_000, 100),
@@ -73,7 +74,7 @@ def _planted(cause: str, envs: list[str], **settings: object) -> list[Case]:
 UNSTABLE = {"double": False, "layer_norm": False, "n_steps": 1, "target_update_interval": 1}
 PLANTED = [
     *_planted("masks_unused", ["Taxi", "Admission", "Shelf"], action_masking=False),
-    *_planted("no_reward", ["Long corridor", "MountainCar", "Room"], exploration_repeat=1),
+    *_planted("no_reward", ["Long corridor", "MountainCar", "Hall"], exploration_repeat=1),
     *_planted("too_few_updates", ["CartPole", "DrugDosing", "Admission"], learning_rate=1e-6),
     *_planted("learning_rate_too_high", ["CartPole", "DrugDosing", "CliffWalking"], learning_rate=0.1),
     *_planted(
@@ -88,7 +89,7 @@ PLANTED = [
     ),
     *_planted("too_few_target_copies", ["CliffWalking", "Corridor", "Chain"], target_update_interval=10_000),
     *_planted("gamma_too_low", ["Corridor", "CliffWalking", "CartPole"], gamma=0.5),
-    *_planted("diverged", ["CartPole", "Corridor", "Chain"], **UNSTABLE, gamma=1.0),
+    *_planted("diverged", ["Admission", "DrugDosing", "Inventory"], **UNSTABLE, gamma=1.0),
     *_planted("overestimation", ["Casino", "MaxBiasMDP with distractions", "Roulette"], double=False),
     *_planted("still_improving", ["Taxi", "LunarLander", "Quiz"]),
 ]

@@ -5,7 +5,7 @@ import numpy as np
 from sb3_double_dueling.common.formats import number
 from sb3_double_dueling.evaluation.evidence import Evidence
 from sb3_double_dueling.evaluation.findings import Finding, advise
-from sb3_double_dueling.evaluation.symptoms import more_exploration, no_better_than_random
+from sb3_double_dueling.evaluation.symptoms import is_level_with_random, longer, more_exploration
 
 #: Adam's customary rate, which suits inputs and outputs of about 1.
 USUAL_RATE = 1e-3
@@ -19,7 +19,7 @@ def too_few_updates(run: Evidence, ails: bool) -> Finding | None:
     travel = run.mean_rate * model._n_updates
     if travel >= (0.3 if ails else 0.1) or (model._n_updates and not run.has_adam):
         return None
-    settings: dict[str, float] = {"n_timesteps": max(4 * model.num_timesteps, 10_000)}
+    settings: dict[str, float] = {"n_timesteps": longer(run, 4)}
     if model.learning_starts > model.num_timesteps / 2 > 0:
         settings = {"learning_starts": model.num_timesteps // 10}
     elif model._n_updates and run.peak_rate < USUAL_RATE / 2:
@@ -53,7 +53,7 @@ def no_reward(run: Evidence, ails: bool) -> Finding | None:
     # A stretch of training differs as soon as one of its episodes does.
     usual = np.isclose(curve.means, np.median(curve.means), atol=0) if len(curve.means) else None
     is_flat = np.ptp(run.rewards) == 0 if usual is None else usual.mean() >= 0.8 and np.ptp(returns) == 0
-    if not (is_flat and no_better_than_random(run) and run.model._n_updates):
+    if not (is_flat and is_level_with_random(run) and run.model._n_updates):
         return None
     return Finding(
         "no_reward",

@@ -47,6 +47,8 @@ def diagnose(
             f"A diagnosis needs the settings of a DQN or QRDQN model, and got {type(model).__name__}. "
             "Open a model's file with load_model()."
         )
+    if not (isinstance(score, Score | None) and isinstance(gap, GapResult | None)):
+        raise ValueError("score and gap take the whole results of evaluate and measure_prediction_gap.")
     seed, max_steps = count(0).check("seed", seed), count(2).check("max_steps", max_steps)
     with open_stage(model, env, {"n_streams": N_STREAMS, "check_wrappers": True}) as stage:
         return diagnose_on(stage, seed, max_steps=max_steps, score=score, gap=gap)

@@ -55,7 +55,7 @@ class Evidence:
     :param largest_q: The greedy value that is furthest from zero
     :param predicted: The mean greedy value
     :param realized: The mean discounted return that followed
-    :param least_gap: The low end of the 95% interval of their difference
+    :param least_gap: What their difference exceeds, with 95% confidence
     :param actions: How often the greedy policy took each action, where it had a choice
     :param n_states: How many different states those were
     :param idle_share: The share of greedy episodes that paid one cost at every step, and did not end
@@ -102,17 +102,32 @@ class Evidence:
         """The level of no skill, in the curve's units."""
         return self.random if self.shares_units and not math.isnan(self.random.value) else self.curve.first
 
+    @property
+    def is_endless(self) -> bool:
+        """Whether no episode ever ended. Scores are then rewards per step."""
+        return not len(self.curve.means) and all(each.is_cut for each in self._episodes)
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation of one score: of greedy play, random play or training, whichever is most."""
+        if self.is_endless:
+            return float(self.rewards.std())
+        return max(self._training_noise, self.score.returns.std(), self.score.random.returns.std())
+
+    @property
+    def _training_noise(self) -> float:
+        return self.curve.noise if self.shares_units and math.isfinite(self.curve.noise) else 0.0
+
     def _mean(self, episodes: list[Episode]) -> Mean:
-        """Over the episodes that ended, so it may be NaN. Where none ever does, it is for 1,000 steps."""
+        """Over the episodes that ended, so it may be NaN."""
+        if self.is_endless:
+            return Mean(Score(episodes).per_step, self.spread / math.sqrt(steps_of(episodes)))
         returns = np.array([episode.score for episode in episodes if not episode.is_cut])
-        if not len(self.curve.means) and all(each.is_cut for each in self._episodes):
-            rate = sum(episode.score for episode in episodes) / steps_of(episodes)
-            return Mean(1_000 * rate, 1_000 * self.rewards.std() / math.sqrt(steps_of(episodes)))
         if not len(returns):
             return Mean(math.nan, math.inf)
         # A few episodes can agree by chance, so one more is taken to be as noisy as training's.
-        prior = self.curve.noise if self.shares_units and math.isfinite(self.curve.noise) else 0.0
-        return Mean(float(returns.mean()), math.sqrt(prior**2 + len(returns) * returns.var()) / len(returns))
+        squares = self._training_noise**2 + len(returns) * returns.var()
+        return Mean(float(returns.mean()), math.sqrt(squares) / len(returns))
 
     @property
     def _episodes(self) -> list[Episode]:
@@ -163,7 +178,7 @@ def gather(stage: Stage, score: Score, played: Score, gap: GapResult | None) -> 
     ends = np.cumsum([len(episode.steps) for episode in played.episodes])
     gaps = np.array([part.mean() for part in np.split(values - returns, ends[:-1])])
     # Only whole episodes are independent. One alone gives NaN.
-    least_gap = gaps.mean() - stdtrit(len(gaps) - 1, 0.975) * np.sqrt(gaps.var() / (len(gaps) - 1))
+    least_gap = gaps.mean() - stdtrit(len(gaps) - 1, 0.95) * np.sqrt(gaps.var() / (len(gaps) - 1))
     predicted, realized = values.mean(), returns.mean()
     if gap is not None and not least_gap > gap.interval[0]:
         predicted, realized, least_gap = gap.predicted, gap.realized, gap.interval[0]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from sb3_double_dueling.common.formats import number
+from sb3_double_dueling.evaluation.episodes import Episode, steps_of
 from sb3_double_dueling.evaluation.evidence import Evidence
 from sb3_double_dueling.evaluation.findings import Finding, advise
 
@@ -24,6 +25,8 @@ def collapsed(run: Evidence) -> Finding | None:
     is_clear = best.exceeds(first, 4) and (best.exceeds(now, 3) or best.exceeds(late, 4))
     if not (is_clear and best.value - now.value > (best.value - first.value) / 3):
         return None
+    if late.value >= best.value and _rise(run):  # the greedy policy has yet to catch up with training
+        return None
     settings = {"learning_rate": float(f"{run.peak_rate / 4:.1g}")}
     if run.model.buffer_size < run.model.num_timesteps / 2:
         settings = {"buffer_size": run.model.num_timesteps}
@@ -35,34 +38,61 @@ def collapsed(run: Evidence) -> Finding | None:
     )
 
 
-def no_better_than_random(run: Evidence) -> Finding | None:
-    """Where few episodes leave it in doubt, the end of training decides."""
+def is_level_with_random(run: Evidence) -> bool:
+    """Whether nothing shows it to be ahead. Where few episodes leave that in doubt, training decides."""
     late = run.curve.between(1 - 2 / PARTS, 1)
     has_learnt = late.exceeds(run.start, 2) or late.exceeds(run.curve.first, 2)
     is_ahead = run.greedy.exceeds(run.random, 0 if has_learnt else 2)
-    if is_ahead or math.isnan(run.greedy.value - run.random.value):
+    return not (is_ahead or math.isnan(run.greedy.value - run.random.value))
+
+
+def no_better_than_random(run: Evidence) -> Finding | None:
+    """It is called no better only if any lead that it may have is smaller than the luck of one episode."""
+    if not is_level_with_random(run):
         return None
+    evidence = (
+        f"It scores {number(run.greedy.value)} {_sample(run, run.score.episodes)}, "
+        f"and random play {number(run.random.value)} {_sample(run, run.score.random_episodes)}."
+    )
+    most = run.greedy.value - run.random.value + 2 * math.hypot(run.greedy.error, run.random.error)
+    if most > run.spread:
+        return Finding(
+            "too_few_episodes",
+            evidence,
+            "These are too few to tell whether it beats random play.",
+            *advise(
+                run.model,
+                "To be sure first, give diagnose a score from evaluate.",
+                n_timesteps=longer(run, 4),
+            ),
+        )
     return Finding(
         "no_better_than_random",
-        f"It scores {number(run.greedy.value)}, and random play {number(run.random.value)}.",
-        "It has learnt nothing of use. The run may be too short, or the observation may lack what matters.",
+        evidence,
+        "It has learnt little of use. The run may be too short, or the observation may lack what matters.",
         *advise(
             run.model,
             "If that fails, check that you could choose well from the observation alone.",
-            n_timesteps=4 * run.model.num_timesteps,
+            n_timesteps=longer(run, 4),
         ),
     )
 
 
+def _sample(run: Evidence, episodes: list[Episode]) -> str:
+    if run.is_endless:
+        return f"a step in {steps_of(episodes):,} steps"
+    return f"in {sum(not episode.is_cut for episode in episodes):,} episode(s)"
+
+
 def stuck(run: Evidence) -> Finding | None:
     """Random play can score far lower than doing nothing, so beating it shows little."""
-    if run.idle_share < 0.5 or no_better_than_random(run):
+    if run.idle_share < 0.5 or is_level_with_random(run):
         return None
     return Finding(
         "stuck",
         f"In {run.idle_share:.0%} of its episodes it paid the same cost at every step until time ran out.",
         "It has learnt to avoid penalties, but not yet to reach the goal.",
-        *advise(run.model, n_timesteps=4 * run.model.num_timesteps),
+        *advise(run.model, n_timesteps=longer(run, 4)),
     )
 
 
@@ -70,8 +100,9 @@ def one_action(run: Evidence) -> Finding | None:
     """One action may well be right if there are few states, or if nothing ever did better."""
     if len(run.actions) != 1 or run.model.action_space.n == 1:  # type: ignore[attr-defined]
         return None
-    record = max([*run.score.random.returns, *(run.curve.means if run.shares_units else [])])
-    if (run.n_states < 20 or run.greedy.value >= record) and not no_better_than_random(run):
+    ended = [episode.score for episode in run.score.random_episodes if not episode.is_cut]
+    record = max([*ended, *(run.curve.means if run.shares_units else [])], default=-math.inf)
+    if not ((run.n_states >= 20 and run.greedy.value < record) or is_level_with_random(run)):
         return None
     [(action, times)] = run.actions.items()
     return Finding(
@@ -83,23 +114,39 @@ def one_action(run: Evidence) -> Finding | None:
 
 
 def still_improving(run: Evidence) -> Finding | None:
+    if run.is_solved or collapsed(run) or not (evidence := _rise(run)):
+        return None
+    return Finding(
+        "still_improving",
+        evidence,
+        "The run ended before learning did.",
+        *advise(run.model, n_timesteps=longer(run, 3)),
+    )
+
+
+def _rise(run: Evidence) -> str | None:
     """A rate that falls to 0 flattens the very end of any curve, so a longer stretch is tried too."""
-    if run.is_solved or collapsed(run):
+    end = run.curve.means[run.curve.steps > 0.8 * run.curve.end]
+    if len(end) > 1 and np.ptp(end) == 0:  # it has found a routine, however late
         return None
     for share, name in ((1 / 5, "fifths"), (1 / 3, "thirds")):
         before, late = run.curve.between(1 - 2 * share, 1 - share), run.curve.between(1 - share, 1)
-        # Steady learning would add a little more than this share of the whole gain.
-        is_steep = late.value - before.value > share * (late.value - run.start.value)
+        # Steady learning would add a little more than this share of the whole gain. Under a rate that falls
+        # to 0, it adds 23% between the last thirds.
+        steady = 1 / 5 if run.mean_rate < 0.6 * run.peak_rate else share
+        is_steep = late.value - before.value > steady * (late.value - run.start.value)
         is_exploring = run.model.exploration_fraction > 1 - 2 * share  # returns rise as epsilon falls
         if is_steep and late.exceeds(before, 2) and not is_exploring:
-            return Finding(
-                "still_improving",
+            return (
                 f"The mean training return rose from {number(before.value)} to {number(late.value)} between "
-                f"the last two {name} of the run.",
-                "The run ended before learning did.",
-                *advise(run.model, n_timesteps=3 * run.model.num_timesteps),
+                f"the last two {name} of the run."
             )
     return None
+
+
+def longer(run: Evidence, times: int) -> int:
+    """A length to advise. Little is learnt in under 10,000 steps."""
+    return max(times * run.model.num_timesteps, 10_000)
 
 
 def more_exploration(run: Evidence) -> dict[str, float]:
@@ -112,7 +159,7 @@ def more_exploration(run: Evidence) -> dict[str, float]:
     if getattr(model, "exploration_repeat", 1) == 1:
         settings.update(exploration_repeat=40)
     if not settings:
-        settings.update(n_timesteps=3 * model.num_timesteps)
+        settings.update(n_timesteps=longer(run, 3))
     return {"exploration_fraction": max(model.exploration_fraction, 0.3)} | settings
 
 

@@ -81,7 +81,10 @@ def complete_settings(**given: Any) -> dict[str, Any]:
 def open_stage(model: object, env: EnvSource, settings: dict[str, Any], rehearse: bool = False) -> Stage:
     """The envs to measure on. A rehearsal of two steps shows now what would fail in the middle of a run."""
     if not isinstance(model, DQN | QRDQN | Agent):
-        raise ValueError(f"Measuring needs a DQN or QRDQN model, or an Agent, not a {type(model).__name__}.")
+        raise ValueError(
+            f"Measuring needs a DQN or QRDQN model, or an Agent, not a {type(model).__name__}. "
+            "Open a model's file with load_model()."
+        )
     with private_rngs(0, model.device), ExitStack() as on_error:
         stage = on_error.enter_context(Stage(model, env, settings["n_streams"], settings["check_wrappers"]))
         if rehearse:

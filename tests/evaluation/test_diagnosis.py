@@ -29,6 +29,8 @@ from tests import helpers
 from tests.helpers import assert_same_weights, image, make, weights
 
 RISING = [20, 60, 120, 170, 190, *[200] * 15]
+# Steady learning under a rate that falls to 0.
+SLOWING = [200 - 180 * (1 - step / 20) ** 2 for step in range(20)]
 FAILED = {"greedy": 20, "curve": [19, 21] * 10}
 
 
@@ -71,6 +73,7 @@ def names(findings):
     return [finding.name for finding in findings]
 
 
+FEW = Score([Episode(21.8, 100)] * 3, [Episode(19, 100)])
 OVER = {"predicted": 70.0, "least_gap": 15.0}
 CASES = [
     ("masks_unused", {"masked_share": 0.5, "illegal_share": 0.1}, {"action_masking": True}),
@@ -115,6 +118,7 @@ CASES = [
         {"buffer_size": 20_000},
     ),
     ("no_better_than_random", FAILED, {"n_timesteps": 80_000}),
+    ("too_few_episodes", {"score": FEW, "curve": [19, 21] * 10}, {"n_timesteps": 80_000}),
     ("stuck", {"idle_share": 1.0}, {"n_timesteps": 80_000}),
     (
         "one_action",
@@ -122,6 +126,7 @@ CASES = [
         {"exploration_fraction": 0.3, "exploration_repeat": 40},
     ),
     ("still_improving", {"curve": [20 + step**2 / 2 for step in range(20)]}, {"n_timesteps": 60_000}),
+    ("still_improving", {"curve": SLOWING, "mean_rate": 5e-4}, {"n_timesteps": 60_000}),
 ]
 
 
@@ -168,6 +173,8 @@ def test_a_stock_model_is_told_which_class_has_the_setting():
             "greedy": 900,
         },
         {"curve": [20 + step**2 / 2 for step in range(20)], "goal": 195},
+        {"curve": SLOWING},
+        {"curve": [20] * 10 + [100] * 4 + [200] * 6},
         OVER,
     ],
 )
@@ -181,6 +188,20 @@ def test_q_that_has_not_come_down_to_a_negative_return_is_not_overestimation():
     assert names(found) == ["too_few_target_copies", "no_better_than_random"]
     assert findings_from(run(DQN, {"target_update_interval": 100}, **gap)) == []
     assert names(findings_from(run(DQN, {"target_update_interval": 20}, **gap))) == ["overestimation"]
+
+
+def test_a_lead_that_few_episodes_cannot_confirm_is_not_called_no_better():
+    score = Score([Episode(value, 100) for value in (9, 20, 36.4)], [Episode(10.7, 100)])
+    [finding] = findings_from(run(score=score, curve=[14, 16] * 10))
+    assert finding.name == "too_few_episodes"
+    assert finding.evidence == "It scores 21.8 in 3 episode(s), and random play 10.7 in 1 episode(s)."
+    worse = Score([Episode(-90, 100)], [Episode(20, 100)])
+    assert names(findings_from(run(score=worse, curve=[19, 21] * 10))) == ["no_better_than_random"]
+
+
+def test_a_greedy_policy_that_lags_behind_rising_training_has_not_collapsed():
+    found = names(findings_from(run(curve=[20 + step**2 / 2 for step in range(20)], greedy=20)))
+    assert found == ["no_better_than_random", "still_improving"]
 
 
 @pytest.fixture
@@ -301,6 +322,12 @@ def test_masked_and_endless_envs(env):
     assert "too_few_updates" in found and "masks_unused" not in found
 
 
+def test_an_env_that_never_ends_is_scored_by_the_step():
+    findings = diagnose(make(helpers.Counter(length=math.inf)), max_steps=300)
+    [finding] = [each for each in findings if each.name == "no_better_than_random"]
+    assert finding.evidence == "It scores 1 a step in 180 steps, and random play 1 a step in 120 steps."
+
+
 def test_adapted_spaces_from_a_file(tmp_path):
     def env():
         parts = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1e4, (2,))])
@@ -320,12 +347,18 @@ def test_the_benchmark_follows_the_advice(tmp_path):
 
 def test_untrained_and_broken_networks():
     model = make(gym.make("CartPole-v1"))
-    assert names(diagnose(model, max_steps=200))[0] == "too_few_updates"
+    findings = diagnose(model, max_steps=200)
+    assert names(findings)[0] == "too_few_updates"
+    assert {finding.overrides.get("n_timesteps", 10_000) for finding in findings} == {10_000}
     assert "diverged" in names(diagnose(constant(make(cls=DQN), [math.nan] * 2), max_steps=200))
 
 
 def test_bad_arguments():
     with pytest.raises(ValueError, match="load_model"):
         diagnose(make().agent(), "CartPole-v1")
+    with pytest.raises(ValueError, match="load_model"):
+        evaluate("model.zip", "CartPole-v1")
     with pytest.raises(ValueError, match="max_steps"):
         diagnose(make(), max_steps=0)
+    with pytest.raises(ValueError, match="results of evaluate"):
+        diagnose(make(), score=21.8)
