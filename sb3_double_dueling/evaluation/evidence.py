@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from sb3_contrib import QRDQN
@@ -192,7 +193,7 @@ def gather(stage: Stage, score: Score, played: Score, gap: GapResult | None) -> 
     ]
     with stage.prepared() as (agent, venv, _):
         features, dead_share = _look_inside(agent, greedy + random)
-        goal = call_on_env(venv, 0, lambda env: getattr(env.unwrapped.spec, "reward_threshold", None))
+        goal = call_on_env(venv, 0, _reward_threshold)
     wrapper = agent.preprocessing.normalizer()
     rates = [
         model.lr_schedule(left) for left in np.linspace(1, model._current_progress_remaining, 20).clip(0)
@@ -224,6 +225,11 @@ def gather(stage: Stage, score: Score, played: Score, gap: GapResult | None) -> 
         features=features,
         dead_share=dead_share,
     )
+
+
+def _reward_threshold(env: gym.Env) -> float | None:
+    """Not a lambda, because it may have to travel to a worker."""
+    return getattr(env.unwrapped.spec, "reward_threshold", None)
 
 
 def _steps(episodes: list[Episode]) -> list[Step]:

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from collections import Counter, deque
+from contextlib import closing
 from dataclasses import replace
 
 import gymnasium as gym
@@ -14,7 +15,7 @@ from gymnasium import spaces
 from sb3_contrib import QRDQN
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
 from benchmarks.diagnosis.__main__ import examine
 from benchmarks.diagnosis.cases import Case
@@ -251,6 +252,12 @@ def test_it_knows_an_envs_goal_and_a_policy_that_idles(evidence):
         make(gym.wrappers.TransformReward(helpers.Counter(), lambda reward: -reward)), max_steps=50
     )
     assert (run.goal, run.idle_share, run.shares_units) == (math.inf, 0, False)
+
+
+def test_it_plays_envs_in_other_processes(evidence):
+    options = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
+    with closing(make_vec_env("CartPole-v1", 2, **options)) as env:
+        assert evidence(make("CartPole-v1"), env, max_steps=100).goal == 475
 
 
 def test_a_stock_models_curve_is_its_last_episodes():
