@@ -65,7 +65,7 @@ class Inference:
                         name, partial(_without_gradients, function), arguments, state
                     ):
                         return [output.copy() for output in outputs]
-        device = next(net.parameters()).device
+        device = next(net.parameters(), th.empty(0)).device
         # Copies, as a layer may write to its input.
         tensors = [for_each(lambda x: as_tensor(x).to(device, copy=True), argument) for argument in arguments]
         return [result.numpy(force=True) for result in _without_gradients(function, *tensors)]
@@ -74,7 +74,10 @@ class Inference:
         if self._net is None:
             self._net, snapshot = net, Snapshot([net])
             self._accelerator.start(snapshot)
-            self._is_known, self._on_cpu = not snapshot.custom_code(), snapshot.tensors[0].is_cpu
+            self._is_known, self._on_cpu = (
+                not snapshot.custom_code(),
+                any(x.is_cpu for x in snapshot.tensors[:1]),
+            )
         elif self._net is not net or self._accelerator.snapshot.changed():
             self._net = None
             self._calls.clear()
