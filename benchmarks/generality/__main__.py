@@ -18,7 +18,7 @@ from sb3_double_dueling.config.parsing import read_value
 
 from .arms import ARMS, STEPS, train_and_play
 from .scoring import scales, score
-from .tasks import GROUPS, TASKS
+from .tasks import GROUPS, TASKS, VECTOR_TASKS
 
 #: For the final figures alone. Tune on others.
 SEEDS = (100, 101, 102, 103, 104)
@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generality", description=__doc__)
     add = parser.add_argument
     add("--arms", nargs="+", default=ARMS, choices=ARMS)
-    add("--tasks", nargs="+", default=list(TASKS), choices=[*GROUPS, *TASKS])
+    add("--tasks", nargs="+", default=list(VECTOR_TASKS), choices=[*GROUPS, *TASKS])
     add("--seeds", nargs="+", type=int, default=SEEDS, help="default: 100 to 104; tune on others")
     add("--steps", type=int, default=STEPS)
     add(

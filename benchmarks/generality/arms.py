@@ -15,7 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_double_dueling import DoubleDuelingDQN
 
 from .scoring import Player, play
-from .tasks import TASKS
+from .tasks import TASKS, Registered
 
 STOCK = {"DQN": DQN, "PPO": PPO}
 ARMS = ("recipe", *STOCK)
@@ -64,6 +64,14 @@ def greedy_player(model: BaseAlgorithm) -> Player:
     return player
 
 
+def recipe_model(make: Callable[[], gym.Env], seed: int, settings: dict[str, Any]) -> DoubleDuelingDQN:
+    """As a user would build it: from the id where there is one, and otherwise on one env."""
+    env: str | Callable[[], gym.Env] = make
+    if isinstance(make, Registered):
+        env, settings = make.env_id, {"env_kwargs": make.kwargs} | settings
+    return DoubleDuelingDQN.from_preset(env, "recipe", seed, verbose=0, **settings)
+
+
 def train_and_play(
     task: str, arm: str, seed: int, steps: int, overrides: dict[str, Any]
 ) -> tuple[float, float]:
@@ -72,9 +80,7 @@ def train_and_play(
     make = TASKS[task].make
     start = time.process_time()
     if arm == "recipe":
-        length = {} if steps == STEPS else {"n_timesteps": steps}
-        model = DoubleDuelingDQN.from_preset(make, seed=seed, **length, **overrides)
-        model.learn()
+        model = recipe_model(make, seed, {"n_timesteps": steps} | overrides).learn()
     else:
         make = partial(stock_env, make, arm)
         env = make()

@@ -35,8 +35,14 @@ class Task:
     held_out: bool = False
 
 
-def _registered(env_id: str, **kwargs: object) -> Callable[[], gym.Env]:
-    return partial(gym.make, env_id, **kwargs)
+class Registered:
+    """Makes an env that has an id."""
+
+    def __init__(self, env_id: str, **kwargs: object) -> None:
+        self.env_id, self.kwargs = env_id, kwargs
+
+    def __call__(self) -> gym.Env:
+        return gym.make(self.env_id, **self.kwargs)
 
 
 def _limited(env_class: type[gym.Env], steps: int) -> Callable[[], gym.Env]:
@@ -47,23 +53,23 @@ def _pendulum() -> gym.Env:
     return DiscreteTorques(gym.make("Pendulum-v1"))
 
 
-TASKS = {
-    "CartPole": Task(_registered("CartPole-v1"), references.cart_pole, 100),
+VECTOR_TASKS = {
+    "CartPole": Task(Registered("CartPole-v1"), references.cart_pole, 100),
     # The two published returns round tuned DQN's -76.6 and -100.8 in rl_zoo3's benchmark.md.
-    "Acrobot": Task(_registered("Acrobot-v1"), -80.0, 100, held_out=True),
-    "MountainCar": Task(_registered("MountainCar-v0"), -100.0, 300),
-    "LunarLander": Task(_registered("LunarLander-v3"), references.lunar_lander, 200),
+    "Acrobot": Task(Registered("Acrobot-v1"), -80.0, 100, held_out=True),
+    "MountainCar": Task(Registered("MountainCar-v0"), -100.0, 300),
+    "LunarLander": Task(Registered("LunarLander-v3"), references.lunar_lander, 200),
     "Pendulum": Task(_pendulum, references.pendulum, 200, held_out=True),
-    "FrozenLake8x8": Task(_registered("FrozenLake8x8-v1"), references.toy_text, 1_000),
-    "CliffWalking": Task(_registered("CliffWalking-v1", max_episode_steps=200), references.toy_text, 300),
-    "Taxi": Task(_registered("Taxi-v4"), references.toy_text, 300),
-    "Blackjack": Task(_registered("Blackjack-v1"), references.blackjack, 20_000, held_out=True),
+    "FrozenLake8x8": Task(Registered("FrozenLake8x8-v1"), references.toy_text, 1_000),
+    "CliffWalking": Task(Registered("CliffWalking-v1", max_episode_steps=200), references.toy_text, 300),
+    "Taxi": Task(Registered("Taxi-v4"), references.toy_text, 300),
+    "Blackjack": Task(Registered("Blackjack-v1"), references.blackjack, 20_000, held_out=True),
     "DrugDosing": Task(
-        _registered("sb3_double_dueling:DrugDosing-v0"), partial(references.q_star, gamma=1.0), 2_000
+        Registered("sb3_double_dueling:DrugDosing-v0"), partial(references.q_star, gamma=1.0), 2_000
     ),
     # Undiscounted, every way to the goal would be as good as standing still.
     "Corridor": Task(
-        _registered("sb3_double_dueling:Corridor-v0", random_start=True),
+        Registered("sb3_double_dueling:Corridor-v0", random_start=True),
         partial(references.q_star, gamma=0.99),
         500,
     ),
@@ -72,7 +78,15 @@ TASKS = {
     "Admission": Task(_limited(envs.Admission, 100), references.admission, 500),
     "Maintenance": Task(_limited(envs.Maintenance, 100), references.maintenance, 100, held_out=True),
 }
+#: These get the recipe's numbers for images and grids, and run only when asked for.
+IMAGE_TASKS = {
+    "MiniPong": Task(Registered("sb3_double_dueling:MiniPong-v0"), partial(references.q_star, gamma=0.99), 100),
+    # Reaching the goal pays 1 - 0.9 * steps / 250, so this is the goal in 11 steps.
+    "DoorKey": Task(Registered("minigrid:MiniGrid-DoorKey-5x5-v0"), 0.96, 100),
+}
+TASKS = VECTOR_TASKS | IMAGE_TASKS
 GROUPS = {
-    "development": [name for name, task in TASKS.items() if not task.held_out],
-    "held-out": [name for name, task in TASKS.items() if task.held_out],
+    "development": [name for name, task in VECTOR_TASKS.items() if not task.held_out],
+    "held-out": [name for name, task in VECTOR_TASKS.items() if task.held_out],
+    "images": list(IMAGE_TASKS),
 }
