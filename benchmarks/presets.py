@@ -1,4 +1,4 @@
-"""The presets beside stock DQN at rl_zoo3's settings, on seeds that no tuning saw.
+"""Stock DQN at rl_zoo3's tuned settings, and our preset where the env has one.
 
 Runs that are already in the results file are not repeated; delete it to start again.
 """
@@ -18,16 +18,11 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.hyperparams import model_arguments
-from sb3_double_dueling.experiments.design import MAIN_ALPHA
-from sb3_double_dueling.experiments.statistics import difference, interquartile_mean
+from sb3_double_dueling.experiments.statistics import interquartile_mean
 
 ENVS = ("CartPole-v1", "LunarLander-v3", "Acrobot-v1", "MountainCar-v0")
-CONTENDERS = {
-    "stock": "Stock DQN, zoo settings",
-    "tuning": "Preset, Double and dueling off",
-    "preset": "Preset",
-}
-#: Tuning used seeds from 100 up.
+CONTENDERS = {"stock": "Stock DQN, zoo settings", "preset": "Preset"}
+#: The preset's tuning used seeds from 100 up.
 SEEDS = (0, 1, 2, 3, 4)
 EPISODES = 30
 RESULTS = Path(__file__).parent / "results" / "presets.csv"
@@ -52,9 +47,9 @@ def train_and_score(config: Config, seed: int, stock: bool = False) -> tuple[flo
 
 def run(env: str, contender: str, seed: int) -> None:
     source = str(files("rl_zoo3") / "hyperparams" / "dqn.yml") if contender == "stock" else None
-    config = load_config(
-        env, source, overrides={"double": False, "dueling": False} if contender == "tuning" else {}
-    )
+    config = load_config(env, source)
+    if config.hyperparams.get("recipe"):  # benchmarks.generality scores the recipe
+        return
     score, seconds = train_and_score(config, seed, stock=contender == "stock")
     with RESULTS.open("a", newline="") as file:
         csv.writer(file, lineterminator="\n").writerow(
@@ -81,27 +76,6 @@ def scores_table() -> str:
     return "\n".join(lines)
 
 
-def gain(before: pd.DataFrame, after: pd.DataFrame) -> str:
-    effect = difference([(after.score.to_numpy(), before.score.to_numpy())], MAIN_ALPHA)
-    return f"{effect.estimate:+.0f} ({effect.low:+.0f} to {effect.high:+.0f})"
-
-
-def gains_table() -> str:
-    lines = [
-        "| Env | From tuning | From Double and dueling | Both | Share of stock's time |",
-        "|---" * 5 + "|",
-    ]
-    groups = finished()
-    for env in ENVS:
-        if all((env, contender) in groups for contender in CONTENDERS):
-            stock, tuning, preset = (groups[env, contender] for contender in CONTENDERS)
-            gains = [gain(stock, tuning), gain(tuning, preset), gain(stock, preset)]
-            lines.append(
-                f"| {env} | {' | '.join(gains)} | {preset.seconds.median() / stock.seconds.median():.2f} |"
-            )
-    return "\n".join(lines)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--envs", nargs="+", default=ENVS, choices=ENVS)
@@ -114,7 +88,7 @@ def main() -> None:
     for job in product(args.envs, args.contenders, SEEDS):
         if job not in done:
             run(*job)
-    print(scores_table(), gains_table(), sep="\n\n")
+    print(scores_table())
 
 
 if __name__ == "__main__":

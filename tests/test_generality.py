@@ -34,7 +34,8 @@ def test_the_held_out_tasks_stay_the_same():
 
 @pytest.mark.parametrize("name", TASKS)
 def test_each_reference_beats_random_play_and_agrees_with_the_stored_scale(name):
-    episodes = max(TASKS[name].episodes // 30, 8)
+    fewest = 60 if name == "DoorKey" else 8  # random play seldom scores there
+    episodes = max(TASKS[name].episodes // 30, fewest)
     random = scoring.random_returns(TASKS[name], episodes)
     reference = scoring.reference_returns(TASKS[name], episodes)
     assert reference.mean() > random.mean()
@@ -91,6 +92,15 @@ def test_a_model_with_masks_is_given_them(name):
 
     scoring.play(TASKS[name].make, watched, 3)
     assert len(legal) >= 300 and all(legal)
+
+
+@pytest.mark.parametrize(("name", "n_envs"), [("CliffWalking", 4), ("DoorKey", 4), ("Inventory", 1)])
+def test_the_recipe_gets_an_id_and_its_arguments_where_there_is_one(name, n_envs):
+    model = arms.recipe_model(TASKS[name].make, 0, {"n_timesteps": 8, "compile": False})
+    assert model.n_envs == n_envs and model.cut_returns
+    if name == "CliffWalking":
+        assert model.env.envs[0].spec.max_episode_steps == 200
+    assert len(scoring.play(TASKS[name].make, arms.greedy_player(model), 2)) == 2
 
 
 def test_stock_arms_train_and_are_not_run_twice(tmp_path, capsys):

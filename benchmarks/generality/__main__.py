@@ -1,7 +1,7 @@
 """One recipe on 15 tasks with no tuning, beside stock DQN and PPO at their defaults.
 
 A score is 0 for random play and 1 for the task's reference. Runs that are already in the results file are not
-repeated, so delete the recipe's rows after a change to it.
+repeated, so delete the recipe's rows after a change to it. `--arms recipe --tasks images` runs two more.
 """
 
 import argparse
@@ -111,6 +111,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     tasks = [task for name in args.tasks for task in GROUPS.get(name, [name])]
+    if set(tasks) - set(VECTOR_TASKS) and set(args.arms) != {"recipe"}:
+        parser.error("only the recipe runs on images: add --arms recipe")
     settings = ";".join(sorted(args.set))
     runs = [
         Run(task, arm, seed, args.steps, settings if arm == "recipe" else "")

@@ -80,7 +80,9 @@ VECTOR_TASKS = {
 }
 #: These get the recipe's numbers for images and grids, and run only when asked for.
 IMAGE_TASKS = {
-    "MiniPong": Task(Registered("sb3_double_dueling:MiniPong-v0"), partial(references.q_star, gamma=0.99), 100),
+    "MiniPong": Task(
+        Registered("sb3_double_dueling:MiniPong-v0"), partial(references.q_star, gamma=0.99), 100
+    ),
     # Reaching the goal pays 1 - 0.9 * steps / 250, so this is the goal in 11 steps.
     "DoorKey": Task(Registered("minigrid:MiniGrid-DoorKey-5x5-v0"), 0.96, 100),
 }

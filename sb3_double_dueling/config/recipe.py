@@ -50,8 +50,7 @@ def completed(given: Mapping[str, Any], algo: str, env: Traits) -> dict[str, Any
     arguments, numbers = model_arguments(algo, given), _NUMBERS[_kind(env)]
     length = int(given.get("n_timesteps") or numbers["n_timesteps"])
     chosen: dict[str, Any] = numbers | paced(numbers, env.n_envs) | {"action_masking": env.has_masks}
-    for key in ("learning_starts", "target_update_interval"):
-        chosen[key] = math.ceil(numbers[key] * math.sqrt(length / numbers["n_timesteps"]))
+    chosen |= _for_length(numbers, length)
     chosen["buffer_size"] = _buffer_size(length, env.observation_space)
     chosen |= _network(arguments, env, numbers["policy_kwargs"])
     if algo == "ddqrdqn":
@@ -80,6 +79,16 @@ def summary(settings: Mapping[str, Any], env: Traits) -> str:
     facts += [f"action masks {'on' if settings['action_masking'] else 'off'}"] if env.has_masks else []
     numbers = ", ".join(f"{key}={describe(settings[key])}" for key in _SHOWN)
     return f" for {_kind(env)}: {', '.join(facts)}\n  {numbers}"
+
+
+def _for_length(numbers: Mapping[str, Any], length: int) -> dict[str, Any]:
+    growth = math.sqrt(length / numbers["n_timesteps"])
+    gamma = round(1 - (1 - numbers["gamma"]) / growth, 3)
+    return {
+        "learning_starts": math.ceil(min(numbers["learning_starts"] * growth, length * recipe.MAX_WARM_UP)),
+        "target_update_interval": math.ceil(numbers["target_update_interval"] * growth),
+        "gamma": max(numbers["gamma"], min(gamma, recipe.LONG_RUN_GAMMA)),
+    }
 
 
 def _counts_episodes(entry: Mapping[str, Any]) -> bool:

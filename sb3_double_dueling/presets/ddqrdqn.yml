@@ -13,27 +13,9 @@ MiniPong-v0:
   exploration_final_eps: 0.05
   policy_kwargs: {n_quantiles: 25}
 
-MaxBiasMDP-v0: &toy
-  n_timesteps: 20000
-  policy: MlpPolicy
-  learning_rate: 5.0e-4
-  batch_size: 64
-  buffer_size: 50000
-  learning_starts: 1000
-  train_freq: 4
-  target_update_interval: 250
-  exploration_fraction: 0.3
-  exploration_final_eps: 0.1
-  policy_kwargs: {n_quantiles: 25}
-
-DrugDosing-v0:
-  <<: *toy
-  n_timesteps: 50000
-
 Corridor-v0:
-  <<: *toy
-  n_timesteps: 50000
-  # From the far end, exploration does not find the goal.
+  recipe: true
+  # From the far end, exploration seldom finds the goal.
   env_kwargs: {random_start: true}
 
 CartPole-v1:

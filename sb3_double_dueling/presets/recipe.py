@@ -9,11 +9,11 @@ VECTORS: dict[str, Any] = {
     "n_envs": 4,
     "train_freq": 1,
     "gradient_steps": 1,
-    "batch_size": 64,
+    "batch_size": 96,
     "learning_rate": "lin_2e-3",
     "loss": "mse",
     "max_grad_norm": 10,
-    "gamma": 0.99,
+    "gamma": 0.995,
     "n_steps": 5,
     "cut_returns": True,
     # These two grow with the square root of the run's length.
@@ -27,16 +27,28 @@ VECTORS: dict[str, Any] = {
     "layer_norm": True,
     "policy_kwargs": {"net_arch": [128, 128]},
 }
-#: For three axes of flags or small integers.
-GRIDS: dict[str, Any] = VECTORS | {"learning_rate": "lin_1e-3", "batch_size": 32}
 #: For pixels.
-IMAGES: dict[str, Any] = GRIDS | {
-    "learning_rate": 5e-4,
+IMAGES: dict[str, Any] = VECTORS | {
+    "batch_size": 32,
+    "learning_rate": "lin_1e-3",
+    "gamma": 0.99,
     "learning_starts": 500,
-    "exploration_fraction": 0.15,
+}
+#: For three axes of flags or small integers.
+GRIDS: dict[str, Any] = IMAGES | {
+    # A wasted move must cost enough to show, or the greedy policy stands still.
+    "gamma": 0.95,
+    # Rewards are often rare, and a repeated move only pushes against a wall.
+    "learning_starts": 10_000,
+    "exploration_fraction": 0.5,
     "exploration_final_eps": 0.05,
+    "exploration_repeat": 1,
 }
 
+#: In a longer run, the horizon of a lower gamma grows with the square root of the length, up to this one's.
+LONG_RUN_GAMMA = 0.99
+#: The largest share of a run that passes before the first update.
+MAX_WARM_UP = 0.25
 #: The packages whose envs get ``n_envs`` copies, since those are known to share nothing. Others get one.
 INDEPENDENT_ENVS = ("gymnasium.envs.", "sb3_double_dueling.envs", "ale_py.", "minatar.", "minigrid.")
 #: Of QR-DQN.

@@ -28,6 +28,7 @@ from sb3_double_dueling.cli.saved import SavedModel
 from sb3_double_dueling.envs import register_third_party, window
 
 QUICK = "--steps 200 --no-progress --set learning_starts=100 --set batch_size=8 --set gamma=0.5"
+SIGNALLED = f"--set n_envs=1 --set callback={__name__}.SignalAt150"
 
 
 def cli(line):
@@ -181,7 +182,7 @@ def test_env_arguments_come_back_from_a_run_as_they_were_given(capsys, monkeypat
 
 @pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129)])
 def test_a_signalled_run_resumes_to_the_weights_of_an_unbroken_one(name, code, monkeypatch, capsys):
-    line = f"train DrugDosing-v0 {QUICK} --no-gif --set normalize=true --set callback={__name__}.SignalAt150"
+    line = f"train DrugDosing-v0 {QUICK} --no-gif --set normalize=true {SIGNALLED}"
     handler = signal.getsignal(signal.Signals[name])
     cli(line)
     with monkeypatch.context() as patch:
@@ -209,7 +210,7 @@ def test_a_signalled_run_resumes_to_the_weights_of_an_unbroken_one(name, code, m
 @pytest.mark.parametrize("option", ["--device cpu", "--set device=cpu"])
 def test_a_resumed_run_keeps_its_device(option, monkeypatch, capsys):
     monkeypatch.setenv("SIGNAL", "SIGTERM")
-    cli(f"train DrugDosing-v0 {QUICK} {option} --set callback={__name__}.SignalAt150")
+    cli(f"train DrugDosing-v0 {QUICK} {option} {SIGNALLED}")
     suggested = capsys.readouterr().out.splitlines()[-1].partition("sb3-double-dueling")[2]
     asked = []
     monkeypatch.setattr(base_class, "get_device", lambda name: asked.append(name) or torch.device("cpu"))

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_double_dueling import Agent, DoubleDuelingDQN
 from sb3_double_dueling.checkpoint import latest_checkpoint
-from tests.cli.test_commands import QUICK, SignalAt150, cli, fix_q_values, in_a_temporary_folder  # noqa: F401
+from tests.cli.test_commands import QUICK, SIGNALLED, cli, fix_q_values, in_a_temporary_folder  # noqa: F401
 from tests.gap.test_training_env import At, FileLift, Lift, OwnLift, RebuiltWage
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -100,7 +100,7 @@ def test_a_run_under_nohup_goes_on(monkeypatch):
     monkeypatch.setenv("SIGNAL", "SIGHUP")
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
-        assert cli(f"train MaxBiasMDP-v0 {QUICK} --no-gif --set callback={__name__}.SignalAt150") == 0
+        assert cli(f"train MaxBiasMDP-v0 {QUICK} --no-gif {SIGNALLED}") == 0
     finally:
         signal.signal(signal.SIGHUP, previous)
 

@@ -137,7 +137,7 @@ def test_a_qrdqn_file_never_trains_plain_dqn_unasked(read):
 
 def test_normalize_goes_over_a_presets_options():
     def options(**overrides):
-        config = load_config("CartPole-v1", overrides=overrides)
+        config = load_config("CartPole-v1", {"normalize_observations": True}, overrides=overrides)
         model = config.make_model(config.make_env(0), 0)
         assert model.get_vec_normalize_env() is None
         return model.normalize_observations, model.normalize_rewards

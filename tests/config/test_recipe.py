@@ -98,6 +98,15 @@ def test_the_length_of_the_run_sets_the_start_the_target_and_the_buffer():
 
 
 @pytest.mark.parametrize(
+    ("steps", "gamma", "start"),
+    [(1_000, 0.95, 250), (100_000, 0.95, 10_000), (400_000, 0.975, 20_000), (10**7, 0.99, 100_000)],
+)
+def test_a_grids_horizon_grows_with_the_run_and_a_short_run_still_learns(steps, gamma, start):
+    config = load_config(lambda: Showing(image(7, 7, 3), 5), overrides={"n_timesteps": steps}).resolved()
+    assert (config.hyperparams["gamma"], config.hyperparams["learning_starts"]) == (gamma, start)
+
+
+@pytest.mark.parametrize(
     ("space", "value", "seen"),
     [
         (image(7, 7, 3), 5, 5),
