@@ -141,7 +141,7 @@ class Config:
         """``env`` under the entry's vector wrappers, frame stack and VecNormalize, in this order."""
         env = self._wrap("vec_env_wrapper", env)
         if frames := self.hyperparams.get("frame_stack"):
-            env = _construct(VecFrameStack, env, int(frames))
+            env = construct(VecFrameStack, env, int(frames))
         # rl_zoo3 stacks last, which fails off-policy: the buffer stores what enters VecNormalize.
         if self.hyperparams.get("normalize") not in (None, False):
             kwargs = {"gamma": self.hyperparams.get("gamma", 0.99)} | self._kwargs("normalize")
@@ -154,15 +154,14 @@ class Config:
         :param cls: A subclass of the algorithm's class to build.
         :param extra: Constructor arguments that go over the entry's.
         """
-        policy = "CnnPolicy" if is_image_space(env.observation_space) else "MlpPolicy"
-        policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else policy
+        policy = f"{policy_kind(env.observation_space)}Policy"
         settings = self.hyperparams
         object.__setattr__(self, "_adapter", Adapter.of(env.action_space))
         if self._uses_recipe:  # it gives way to these too, and completes their policy_kwargs
             known = {key: extra.pop(key) for key in extra.keys() & parameters(self.model_class)}
             settings = recipe.completed(settings | known, self.algo, self._look_at(env, seed))
         arguments = {"policy": policy} | entries.model_arguments(self.algo, settings)
-        model = _construct(cls or self.model_class, env=env, seed=seed, **arguments | extra)
+        model = construct(cls or self.model_class, env=env, seed=seed, **arguments | extra)
         model.n_timesteps = self.n_timesteps
         if model.action_masking and not (masks := MaskReader(env)).has_method:
             env.reset()  # to refuse an env without masks now, before anything is written
@@ -174,15 +173,15 @@ class Config:
     def make_callbacks(self) -> list[BaseCallback]:
         """New instances of the entry's ``callback`` classes."""
         found = constructors("callback", self.hyperparams.get("callback"))
-        return [_construct(cls, **kwargs) for cls, kwargs in found]
+        return [construct(cls, **kwargs) for cls, kwargs in found]
 
     def _kwargs(self, key: str) -> dict[str, Any]:
         return keyword_arguments(key, self.hyperparams.get(key))
 
     def _make_one(self, kwargs: dict[str, Any]) -> gym.Env:
         if not callable(self.env):
-            return _construct(make_env, self._spec, **kwargs)
-        if not isinstance(env := _construct(self.env, **kwargs), gym.Env):
+            return construct(make_env, self._spec, **kwargs)
+        if not isinstance(env := construct(self.env, **kwargs), gym.Env):
             raise ValueError(f"The env factory must return one gymnasium.Env, not a {type(env).__name__}.")
         return env
 
@@ -191,7 +190,7 @@ class Config:
 
     def _wrap(self, key: str, env: Any) -> Any:
         for wrapper, kwargs in constructors(key, self.hyperparams.get(key)):
-            env = _construct(wrapper, env, **kwargs)
+            env = construct(wrapper, env, **kwargs)
         return env
 
 
@@ -229,7 +228,12 @@ def load_config(
     return Config(env_id, algo, {}, imports, origin).updated(entry)
 
 
-def _construct(cls: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def policy_kind(space: gym.Space) -> str:
+    """How the name of SB3's policy for these observations begins."""
+    return "MultiInput" if isinstance(space, gym.spaces.Dict) else "Cnn" if is_image_space(space) else "Mlp"
+
+
+def construct(cls: Callable, /, *args: Any, **kwargs: Any) -> Any:
     """Libraries refuse an argument in many ways. The cause stays attached, since it may be a user's bug."""
     try:
         return cls(*args, **kwargs)

@@ -93,9 +93,9 @@ def read_text(entry: dict[str, Any], algo: str, env: EnvSpec | Callable | None) 
     return as_meant("", entry, kinds)
 
 
-def _argument(name: str, value: Any) -> Any:
+def argument(name: str, value: Any) -> Any:
     if name.endswith("_kwargs"):
-        return {key: _argument(str(key), item) for key, item in keyword_arguments(name, value).items()}
+        return {key: argument(str(key), item) for key, item in keyword_arguments(name, value).items()}
     if not isinstance(value, str):  # SB3's own two counts are no settings, so RULES does not have them
         return count(0).check(name, value) if name in ("verbose", "stats_window_size") else value
     if value.startswith("lin_") and name in RULES:
@@ -110,7 +110,7 @@ def model_arguments(algo: str, hyperparams: Mapping[str, Any]) -> dict[str, Any]
     if "seed" in hyperparams:
         raise ValueError("The seed is not a hyperparameter: remove it, and give it to the command instead.")
     check_names(hyperparams, RUN_KEYS | known, "hyperparameter")
-    arguments = {key: _argument(key, value) for key, value in hyperparams.items() if key in known}
+    arguments = {key: argument(key, value) for key, value in hyperparams.items() if key in known}
     arguments |= {key: RULES[key].check(key, value) for key, value in arguments.items() if key in RULES}
     policy, aliases = arguments.get("policy", "MlpPolicy"), import_object(ALGOS[algo]).policy_aliases
     if not isinstance(policy, type):

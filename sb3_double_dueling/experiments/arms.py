@@ -16,15 +16,14 @@ import numpy as np
 import sb3_contrib
 import stable_baselines3
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling import td
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.config import Config
-from sb3_double_dueling.config.config import _construct
+from sb3_double_dueling.config.config import construct, policy_kind
 from sb3_double_dueling.config.describe import describe
-from sb3_double_dueling.config.hyperparams import RUN_KEYS, _argument, merged
+from sb3_double_dueling.config.hyperparams import RUN_KEYS, argument, merged
 from sb3_double_dueling.config.names import import_object, parameters
 from sb3_double_dueling.config.parsing import as_meant, kinds_of
 from sb3_double_dueling.experiments.contents import Contents
@@ -77,7 +76,7 @@ class Arm:
             entry |= {"normalize": extra.pop("normalize")} if "normalize" in extra else {}
             base = replace(base, hyperparams=entry | {key: extra[key] for key in extra.keys() & {"gamma"}})
         extra = as_meant("", merged({}, extra), kinds_of(model))
-        return cls(base.updated(settings), own, {key: _argument(key, value) for key, value in extra.items()})
+        return cls(base.updated(settings), own, {key: argument(key, value) for key, value in extra.items()})
 
     @property
     def is_stock(self) -> bool:
@@ -97,10 +96,9 @@ class Arm:
             return self.config.make_model(env, seed, self.cls, **arguments)
         if not isinstance(env.action_space, gym.spaces.Discrete):
             raise ValueError(f"A study needs Discrete actions, not {env.action_space}.")
-        kind = "Cnn" if is_image_space(env.observation_space) else "Mlp"
-        kind = "MultiInput" if isinstance(env.observation_space, gym.spaces.Dict) else kind
+        kind = policy_kind(env.observation_space)
         policy = next((name for name in self.cls.policy_aliases if name.startswith(kind)), f"{kind}Policy")
-        return _construct(self.cls, env=env, seed=seed, **{"policy": policy} | arguments)
+        return construct(self.cls, env=env, seed=seed, **{"policy": policy} | arguments)
 
 
 def _algorithm(algo: Any) -> tuple[str | None, type | None]:
