@@ -17,7 +17,7 @@ import onnxruntime as ort
 ort.disable_telemetry_events()
 
 #: With fewer multiplications than this in a call, handing work to other threads costs more than it saves.
-THREADED_WORK = 5_000_000
+THREADED_WORK = 15_000_000
 
 
 class Session:

@@ -92,7 +92,12 @@ class HeldAdam:
         tensors: Any = self._weights, gradients, means, squares, [], steps
         if directly and _KERNEL:
             self._counts.fill(self._counts.item(0) + 1)
-            _KERNEL(*tensors, **options)
+            threads = th.get_num_threads()
+            th.set_num_threads(1)  # torch's others would go on spinning, on the cores that the capture needs
+            try:
+                _KERNEL(*tensors, **options)
+            finally:
+                th.set_num_threads(threads)
         else:
             torch_adam(*tensors, **options | dict(fused=True, decoupled_weight_decay=True))
 

@@ -150,7 +150,7 @@ class Learner:
                 return self.update(batch, eagerly=True)
             self.has_skipped = True
         elif adam and is_plain:
-            adam.step_eagerly(self._gradients, directly=on_cpu and self._captures)
+            adam.step_eagerly(self._gradients, directly=on_cpu and bool(outputs))
         else:
             self._optimizer.step()
         return errors

@@ -286,3 +286,13 @@ def test_large_convolutions_are_left_to_torch_without_a_warning(monkeypatch):
     monkeypatch.setattr(tracing, "LARGEST_PATCHES", 100)
     model = make(Sampled(image(1, 8, 8)), policy="CnnPolicy", compile=True).learn(40)
     assert model.backend == ("eager", "torch is as fast on convolutions of this size")
+
+
+def test_two_threads_repeat_and_stay_two():
+    options = dict(compile=True, batch_size=128, policy_kwargs={"net_arch": [256, 256]})
+    th.set_num_threads(2)
+    try:
+        assert_same_weights(make(**options).learn(60), make(**options).learn(60))
+        assert th.get_num_threads() == 2
+    finally:
+        th.set_num_threads(1)
