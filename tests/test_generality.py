@@ -34,6 +34,8 @@ def test_the_held_out_tasks_stay_the_same():
 
 @pytest.mark.parametrize("name", TASKS)
 def test_each_reference_beats_random_play_and_agrees_with_the_stored_scale(name):
+    if name == "LunarLander":
+        pytest.importorskip("Box2D")
     fewest = 60 if name == "DoorKey" else 8  # random play seldom scores there
     episodes = max(TASKS[name].episodes // 30, fewest)
     random = scoring.random_returns(TASKS[name], episodes)
