@@ -29,6 +29,11 @@ class ExponentialSchedule:
         return self.end + (self.start - self.end) * math.exp(-step / self.decay_steps)
 
 
+def progress_remaining(step: int, total: int) -> float:
+    """Never below 0: the last rollout may run past the end, where a linear rate would turn negative."""
+    return max(1.0 - step / (total or 1), 0.0)
+
+
 def epsilon_at(schedule: Schedule | ExponentialSchedule, step: int, remaining: float) -> float:
     """The chance of a random action at this step, with this share of the run to go."""
     return schedule.at_step(step) if isinstance(schedule, ExponentialSchedule) else schedule(remaining)

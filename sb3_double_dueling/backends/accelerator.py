@@ -73,13 +73,14 @@ class Accelerator:
     """Captures of some modules' functions. They hold for as long as the modules' snapshot does.
 
     :param warn: Whether to warn, once, of a function that cannot be captured.
+    :param by_rows: Whether, on a CPU, each row of the results must round alike wherever it lies.
     """
 
     snapshot: Snapshot
 
-    def __init__(self, warn: bool = True) -> None:
+    def __init__(self, warn: bool = True, by_rows: bool = False) -> None:
         self._calls = self._captures = 0
-        self._warns = warn
+        self._warns, self._by_rows = warn, by_rows
 
     def start(self, snapshot: Snapshot) -> None:
         """Drop all captures, and make new ones for these modules."""
@@ -142,7 +143,7 @@ class Accelerator:
 
             before, draws = Snapshot(self.snapshot.roots), _outside_draws()
             with th.inference_mode(False):  # later calls could not refill its tensors
-                session = Session(partial(function, *arguments), leaves(*arguments), state)
+                session = Session(partial(function, *arguments), leaves(*arguments), state, self._by_rows)
             if before.custom_code() and (before.changed() or _outside_draws() != draws):
                 raise Unsupported("the network sets its own attributes, or draws numbers outside torch")
             return session

@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_double_dueling.backends.graph import TYPES
+from sb3_double_dueling.backends.operators import BY_ROWS, REWRITES
 from sb3_double_dueling.backends.tracing import Trace
 
 # Its builds report their use to their maker unless told not to, and the first report is made on loading.
@@ -25,12 +26,17 @@ class Session:
 
     :param arguments: The tensors that each call fills.
     :param state: All the others that ``function`` uses and that may change. Their memory must not move.
+    :param by_rows: Whether each row of the results must round alike wherever it lies.
     """
 
     def __init__(
-        self, function: Callable[[], list[th.Tensor]], arguments: list[th.Tensor], state: list[th.Tensor]
+        self,
+        function: Callable[[], list[th.Tensor]],
+        arguments: list[th.Tensor],
+        state: list[th.Tensor],
+        by_rows: bool = False,
     ) -> None:
-        trace = Trace(function, arguments + state)
+        trace = Trace(function, arguments + state, REWRITES | (BY_ROWS if by_rows else {}))
         changes = trace.memory.changed_inputs()
         model, inputs, results = trace.graph.serialize(
             [*map(trace.memory.read, trace.outputs), *(value for _, value in changes)]

@@ -17,8 +17,10 @@ from sb3_double_dueling.backends.graph import Value
 from sb3_double_dueling.backends.memory import Memory
 
 Operand = th.Tensor | float
+#: Each gives its result, or NotImplemented to leave the operator as it is.
+Rewrites = dict[str, Callable[..., Any]]
 #: ONNX Runtime broadcasts row by row, which is slow for many short rows.
-FEW_ELEMENTS, SHORT_ROW = 1024, 8
+FEW_ELEMENTS, SHORT_ROW = 512, 8
 
 
 class Call:
@@ -268,6 +270,13 @@ def _slice_scatter(base: th.Tensor, source: th.Tensor, *args: Any) -> th.Tensor:
     return result
 
 
+def _index_add(base: th.Tensor, axis: int, index: th.Tensor, source: th.Tensor) -> Any:
+    """The node indexes only leading axes."""
+    if axis == 0:
+        return NotImplemented
+    return base.transpose(0, axis).index_add(0, index, source.transpose(0, axis)).transpose(0, axis)
+
+
 def _smooth_l1(left: th.Tensor, right: th.Tensor, reduction: int = 1, beta: float = 1.0) -> Any:
     slope = (left - right).clamp(-1, 1)
     return NotImplemented if (reduction, beta) != (0, 1) else slope * (left - right - 0.5 * slope)
@@ -277,7 +286,7 @@ def _smooth_l1_backward(gradient: th.Tensor, left: th.Tensor, right: th.Tensor, 
     return NotImplemented if options != (0, 1) else gradient * (left - right).clamp(-1, 1)
 
 
-REWRITES: dict[str, Callable[..., Any]] = {
+REWRITES: Rewrites = {
     "add": partial(_scaled, th.add),
     "sub": partial(_scaled, th.sub),
     "pow": _power,
@@ -291,6 +300,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "bitwise_not": partial(_logical, th.logical_not),
     "bitwise_and": partial(_logical, th.logical_and),
     "bitwise_or": partial(_logical, th.logical_or),
+    "index_add": _index_add,
     "slice_scatter": _slice_scatter,
     "sum": _column_sums,
     "var": _variance,
@@ -300,3 +310,30 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "smooth_l1_loss_backward": _smooth_l1_backward,
     "threshold_backward": lambda gradient, x, threshold: gradient * (x > threshold),
 }
+
+
+def _sum_by_rows(tensor: th.Tensor, axes: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    """ONNX Runtime's order of adding follows the number of rows, and their alignment to four floats."""
+    if not axes or tensor.dim() < 2 or (tensor.dtype, dtype) != (th.float32, None):
+        return NotImplemented
+    *others, axis = sorted(axis % tensor.dim() for axis in axes)
+    length, after = tensor.shape[axis], math.prod(tensor.shape[axis + 1 :])
+    if others:
+        return tensor.sum(axis, keepdim).sum(others, keepdim)
+    shape = [*tensor.shape[:axis], *[1] * keepdim, *tensor.shape[axis + 1 :]]
+    if after > 1 and length > 1:
+        blocks = tensor.reshape(-1, length, after)
+        return th.bmm(th.ones(len(blocks), 1, length), blocks).view(shape)
+    if length < 4 or length % 4 == 0:
+        return NotImplemented
+    return th.constant_pad_nd(tensor.reshape(-1, length), (0, -length % 4)).sum(1).view(shape)
+
+
+def _mean_by_rows(tensor: th.Tensor, axes: Any = None, keepdim: bool = False) -> Any:
+    if not axes:
+        return NotImplemented
+    return tensor.sum(axes, keepdim) / math.prod(tensor.shape[axis] for axis in axes)
+
+
+#: With these, a row's result has the same bits wherever it lies, and however many rows there are.
+BY_ROWS: Rewrites = {"sum": _sum_by_rows, "mean": _mean_by_rows}

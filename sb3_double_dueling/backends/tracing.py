@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sb3_double_dueling.backends.accelerator import NoGain, Unsupported
 from sb3_double_dueling.backends.graph import Graph
 from sb3_double_dueling.backends.memory import Memory
-from sb3_double_dueling.backends.operators import NODES, REWRITES, Call
+from sb3_double_dueling.backends.operators import NODES, Call, Rewrites
 
 #: The most elements in the patches of one convolution. Copying more costs more than a graph saves.
 LARGEST_PATCHES = 2_000_000
@@ -82,9 +82,11 @@ class Trace(TorchDispatchMode):
     :param inputs: All the tensors that may differ between calls. Any other is a constant.
     """
 
-    def __init__(self, function: Callable[[], list[th.Tensor]], inputs: list[th.Tensor]) -> None:
+    def __init__(
+        self, function: Callable[[], list[th.Tensor]], inputs: list[th.Tensor], rewrites: Rewrites
+    ) -> None:
         super().__init__()
-        self.graph = Graph()
+        self.graph, self._rewrites = Graph(), rewrites
         self.memory = Memory(self.graph)
         #: Each fills an input with what one of the function's random operators would give.
         self.draws: list[Callable[[], object]] = []
@@ -117,7 +119,7 @@ class Trace(TorchDispatchMode):
 
     def _compute(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         with self:
-            result = REWRITES[name](*args, **kwargs) if name in REWRITES else NotImplemented
+            result = self._rewrites[name](*args, **kwargs) if name in self._rewrites else NotImplemented
             if result is NotImplemented and name not in NODES and func in decomposition_table:
                 result = decomposition_table[func](*args, **kwargs)
         if result is not NotImplemented:

@@ -21,7 +21,7 @@ _NUMBERS = {
     "episodes": "stop a run sooner, after this many episodes",
     "evaluations": "measurements a run (default: 10)",
 }
-_OTHERS = ("margin", "resume", "jobs", "dask", "hyperparams", "algo", "imports")
+_OTHERS = ("margin", "keep_models", "resume", "populations", "jobs", "dask", "hyperparams", "algo", "imports")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,14 @@ def add_study_arguments(parser: argparse.ArgumentParser) -> None:
     sweep = "values to compare, like gamma=0.9,0.99 or env_kwargs.noise=0,1; repeat it for a grid"
     add("--sweep", action="append", default=[], metavar="KEY=A,B", help=sweep)
     add("--resume", action="store_true", help="reuse finished runs even if the env may have changed")
-    add("--jobs", type=int, metavar="N", help="runs at once (default: one a core)")
+    add("--keep-models", action="store_true", help="save each run's model in DIR/models")
+    add(
+        "--no-populations",
+        dest="populations",
+        action="store_false",
+        help="train one run at a time in a process",
+    )
+    add("--jobs", type=int, metavar="N", help="processes (default: one a core)")
     add("--dask", metavar="ADDRESS", help="run on the Dask cluster that has this scheduler")
     add_config_arguments(parser)
 

@@ -1,6 +1,6 @@
 """Observations are an array or a tensor, or a dict of them. These helpers treat all alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +23,15 @@ def as_tensor(part: np.ndarray | th.Tensor) -> th.Tensor:
     if isinstance(part, th.Tensor):
         return part
     return th.from_numpy(part if part.flags.carray else np.array(part, order="C"))
+
+
+def joined(values: Sequence[Any]) -> Any:
+    """Arrays, or dicts of them, end to end. Nones give None."""
+    if len(values) == 1 or values[0] is None:
+        return values[0]
+    if isinstance(values[0], dict):
+        return {key: np.concatenate([value[key] for value in values]) for key in values[0]}
+    return np.concatenate(values)
 
 
 def leaves(*parts: T | dict[str, T] | None) -> list[T]:

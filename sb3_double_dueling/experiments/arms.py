@@ -19,14 +19,16 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling import td
+from sb3_double_dueling.common.rules import count
 from sb3_double_dueling.common.suggestions import check_names
-from sb3_double_dueling.config import Config
+from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.config import construct, policy_kind
 from sb3_double_dueling.config.describe import describe
-from sb3_double_dueling.config.hyperparams import RUN_KEYS, argument, merged
+from sb3_double_dueling.config.hyperparams import RUN_KEYS, argument, keyword_arguments, merged
 from sb3_double_dueling.config.names import import_object, parameters
 from sb3_double_dueling.config.parsing import as_meant, kinds_of
 from sb3_double_dueling.experiments.contents import Contents
+from sb3_double_dueling.experiments.design import VARIANTS
 from sb3_double_dueling.presets import ALGOS
 
 #: The most arms, and the most values of a swept key: every two of them make a question.
@@ -40,6 +42,7 @@ IGNORED = ("verbose", "tensorboard_log")
 # What a stock algorithm takes from the study's settings, so that it plays the same env.
 _ENV_KEYS = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "monitor_kwargs", "frame_stack", "n_timesteps")
 
+Env = str | Callable[..., gym.Env]
 #: Settings, which may include ``algo`` and ``preset``; or just a preset, a file, a class or an objective.
 ArmSettings = Mapping[str, Any] | str | os.PathLike | type | td.Objective
 
@@ -86,9 +89,9 @@ class Arm:
         settings = describe(self.arguments) | self.config.to_record()["hyperparams"]
         return {"algo": describe(self.cls or self.config.algo)} | settings
 
-    def make_model(self, env: VecEnv, seed: int) -> Any:
-        # With a worker on each core, all would queue for one GPU and could fill its memory.
-        arguments = {"device": self.config.hyperparams.get("device", "cpu")} | self.arguments
+    def make_model(self, env: VecEnv, seed: int, **extra: Any) -> Any:
+        # With a single run on each core, all would queue for one GPU and could fill its memory.
+        arguments = {"device": self.config.hyperparams.get("device", "cpu")} | self.arguments | extra
         if objective := self.config.hyperparams.get("objective"):
             arguments["objective"] = objective
         arguments = deepcopy(arguments)  # a run may change them
@@ -99,6 +102,41 @@ class Arm:
         kind = policy_kind(env.observation_space)
         policy = next((name for name in self.cls.policy_aliases if name.startswith(kind)), f"{kind}Policy")
         return construct(self.cls, env=env, seed=seed, **{"policy": policy} | arguments)
+
+
+class Base:
+    """What the arms start from. The arguments are as in ``compare``."""
+
+    def __init__(
+        self, env: Env, source: Any, options: dict[str, Any], steps: int | None, is_ablation: bool
+    ) -> None:
+        self.env, self.source, self.options, self.is_ablation = env, source, options, is_ablation
+        steps = load_config(env, source, **options).n_timesteps if steps is None else steps
+        self.steps: int = count(1).check("steps", steps)
+        self.config = self._load(None, None)
+
+    def _load(self, preset: Any, algo: str | None) -> Config:
+        options: dict[str, Any] = self.options | ({"algo": algo} if algo else {})
+        config = load_config(self.env, self.source if preset is None else preset, **options)
+        dropped = [*IGNORED, *(VARIANTS["dqn"] if self.is_ablation else ())]
+        kept = {key: value for key, value in config.hyperparams.items() if key not in dropped}
+        return replace(config, hyperparams=kept | {"n_timesteps": self.steps})
+
+    def arm(self, settings: Mapping[str, Any], swept: Mapping[str, Any]) -> Arm:
+        if clash := sorted(swept.keys() & {*settings, *IGNORED}):
+            raise ValueError(f"Cannot sweep {clash[0]}: an arm sets it, or it changes no result.")
+        arm = Arm.of({**settings, **swept}, self._load)
+        network = keyword_arguments("policy_kwargs", arm.config.hyperparams.get("policy_kwargs"))
+        if self.is_ablation and "match_parameters" not in network:  # compare heads, and not sizes
+            return replace(arm, config=arm.config.updated({"policy_kwargs.match_parameters": True}))
+        return arm
+
+    def to_record(self) -> dict[str, Any]:
+        record = describe(
+            {key: getattr(self.config, key) for key in ("env", "algo", "hyperparams", "imports")}
+        )
+        # A function's name says nothing about the env that it makes.
+        return record | ({} if isinstance(self.env, str | type) else {"env": "a custom env"})
 
 
 def _algorithm(algo: Any) -> tuple[str | None, type | None]:

@@ -5,32 +5,32 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
-import gymnasium as gym
 from tqdm.auto import tqdm
 
 from sb3_double_dueling.common.rules import count, real
 from sb3_double_dueling.common.suggestions import check_names
-from sb3_double_dueling.config import Config, load_config
+from sb3_double_dueling.config import load_config
 from sb3_double_dueling.config.describe import describe
-from sb3_double_dueling.config.hyperparams import as_list, keyword_arguments
+from sb3_double_dueling.config.hyperparams import as_list
 from sb3_double_dueling.config.names import parameters
 from sb3_double_dueling.config.parsing import read_value
-from sb3_double_dueling.experiments.arms import IGNORED, Arm, ArmSettings, grid, read_arms
+from sb3_double_dueling.experiments.arms import ArmSettings, Base, Env, grid, read_arms
 from sb3_double_dueling.experiments.design import VARIANTS, Cell, Design, looks_up_to
 from sb3_double_dueling.experiments.fingerprint import check_unchanged, fingerprint
 from sb3_double_dueling.experiments.folder import StudyFolder
 from sb3_double_dueling.experiments.metrics import Metrics
 from sb3_double_dueling.experiments.report.page import write_events, write_report
 from sb3_double_dueling.experiments.results import Results
-from sb3_double_dueling.experiments.run import Run, has_gap
-from sb3_double_dueling.experiments.runner import run_locally, run_on_dask
+from sb3_double_dueling.experiments.run import Run
+from sb3_double_dueling.experiments.runner import execute
+from sb3_double_dueling.experiments.timetable import has_gap
 from sb3_double_dueling.gap.measure import complete_settings
 
 MAX_RUNS, DEFAULT_MAX_SEEDS = 100_000, 40
-Env = str | Callable[..., gym.Env]
 
 
 def compare(
@@ -50,7 +50,9 @@ def compare(
     evaluations: int = 10,
     gap_kwargs: Mapping[str, Any] | None = None,
     metrics: Callable[[], Metrics] | None = None,
+    keep_models: bool = False,
     resume: bool = False,
+    populations: bool = True,
     jobs: int = -1,
     dask: str | None = None,
     progress_bar: bool = True,
@@ -80,8 +82,10 @@ def compare(
     :param evaluations: How many times each run is measured.
     :param gap_kwargs: Arguments of ``measure_prediction_gap``, whose episodes also give the score.
     :param metrics: A subclass of ``Metrics``, to record more in each run.
+    :param keep_models: Whether to save each run's model in ``out/models``. Runs that lack one are repeated.
     :param resume: Reuse the runs in ``out`` also where it cannot be told that the env is unchanged.
-    :param jobs: How many runs at once; -1 is one a core.
+    :param populations: Whether a process may train many runs at once, which is faster.
+    :param jobs: How many processes; -1 is one a core.
     :param dask: The address of a Dask scheduler, to run on its workers.
     :param progress_bar: Whether to show one.
     :param config_kwargs: ``algo``, ``overrides``, ``env_kwargs``, ``wrappers`` and ``imports``, as for
@@ -101,7 +105,7 @@ def compare(
     episodes = None if episodes is None else count(1).check("episodes", episodes)
     variants = read_arms(arms)
     is_ablation = all(VARIANTS.get(name) == settings for name, settings in variants.items())
-    base = _Base(env, hyperparams, config_kwargs, steps, is_ablation)
+    base = Base(env, hyperparams, config_kwargs, steps, is_ablation)
     evaluations = min(count(1).check("evaluations", evaluations), base.steps, episodes or base.steps)
     combinations = list(islice(grid(sweep), MAX_RUNS + 1))
     if looks[-1] * len(variants) * len(combinations) > MAX_RUNS:
@@ -137,9 +141,12 @@ def compare(
                 new[cell.arm] = fingerprint(base.arm(known[cell.variant], values), metrics)
         for name in old.keys() & new.keys() or old:
             check_unchanged(old[name], new.get(name), folder.path, resume)
-        if not resume:
-            firsts = {name: replace(run, fingerprint=new[name]) for name, run in firsts.items()}
+        for name, run in firsts.items():
+            identity = [definition, cells[name].config, new[name]["parts"], (new[name]["trial"] or [])[:5]]
+            held_to, checkpoints = None if resume else new[name], folder.checkpoints(identity)
+            firsts[name] = replace(run, fingerprint=held_to, keeps_model=keep_models, checkpoints=checkpoints)
 
+        runner = partial(execute, jobs=jobs, dask=dask, populations=populations)
         wanted, planned = set(firsts), set()
         early = [look for look in looks[:-1] if look in design.looks or not design.questions]
         for look in early + looks[-1:]:
@@ -148,10 +155,11 @@ def compare(
             runs = [replace(run, seed=first_seed + index) for index in range(look) for run in starts]
             planned |= {run.name for run in runs}
             folder.save_study(definition, base.config.origin, design, planned, old | new)
-            _complete(folder, runs, look, jobs, dask, progress_bar)
+            _complete(folder, runs, look, runner, progress_bar)
             results = Results(folder.path)
             if not (wanted := design.open_arms(results.by_seed("score"), look)):
                 break
+        folder.drop_checkpoints()
         write_report(results)
     return results
 
@@ -168,41 +176,6 @@ def ablate(
     arms = {name: VARIANTS[name] for name in as_list(variants)}
     options.setdefault("descriptive", True)
     return compare(env, arms, out, **options)
-
-
-class _Base:
-    """What the arms start from. The arguments are as in ``compare``."""
-
-    def __init__(
-        self, env: Env, source: Any, options: dict[str, Any], steps: int | None, is_ablation: bool
-    ) -> None:
-        self.env, self.source, self.options, self.is_ablation = env, source, options, is_ablation
-        steps = load_config(env, source, **options).n_timesteps if steps is None else steps
-        self.steps: int = count(1).check("steps", steps)
-        self.config = self._load(None, None)
-
-    def _load(self, preset: Any, algo: str | None) -> Config:
-        options: dict[str, Any] = self.options | ({"algo": algo} if algo else {})
-        config = load_config(self.env, self.source if preset is None else preset, **options)
-        dropped = [*IGNORED, *(VARIANTS["dqn"] if self.is_ablation else ())]
-        kept = {key: value for key, value in config.hyperparams.items() if key not in dropped}
-        return replace(config, hyperparams=kept | {"n_timesteps": self.steps})
-
-    def arm(self, settings: Mapping[str, Any], swept: Mapping[str, Any]) -> Arm:
-        if clash := sorted(swept.keys() & {*settings, *IGNORED}):
-            raise ValueError(f"Cannot sweep {clash[0]}: an arm sets it, or it changes no result.")
-        arm = Arm.of({**settings, **swept}, self._load)
-        network = keyword_arguments("policy_kwargs", arm.config.hyperparams.get("policy_kwargs"))
-        if self.is_ablation and "match_parameters" not in network:  # compare heads, and not sizes
-            return replace(arm, config=arm.config.updated({"policy_kwargs.match_parameters": True}))
-        return arm
-
-    def to_record(self) -> dict[str, Any]:
-        record = describe(
-            {key: getattr(self.config, key) for key in ("env", "algo", "hyperparams", "imports")}
-        )
-        # A function's name says nothing about the env that it makes.
-        return record | ({} if isinstance(self.env, str | type) else {"env": "a custom env"})
 
 
 def _looks(seeds: int | None, max_seeds: int | None) -> list[int]:
@@ -227,14 +200,13 @@ def _check(design: Design, looks: list[int]) -> None:
         )
 
 
-def _complete(
-    folder: StudyFolder, runs: list[Run], look: int, jobs: int, dask: str | None, bar: bool
-) -> None:
+def _complete(folder: StudyFolder, runs: list[Run], look: int, runner: Callable, bar: bool) -> None:
     finished = folder.finished()
-    left = [run for run in runs if run.name not in finished]
+    lacks_model = {run.name for run in runs if run.keeps_model and not folder.model_file(run.name).exists()}
+    left = [run for run in runs if run.name not in finished or run.name in lacks_model]
     reused = f"Reused {len(runs) - len(left)} finished runs"
     print(f"Seeds: {look}. {reused}, and {len(left)} are left to run.", file=sys.stderr)
-    with closing(run_on_dask(left, dask) if dask and left else run_locally(left, jobs)) as outcomes:
+    with closing(runner(left)) as outcomes:
         for name, outcome in tqdm(outcomes, total=len(left), unit="run", disable=not (bar and left)):
             folder.save_outcome(name, outcome)
             if isinstance(outcome, dict):

@@ -6,7 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -119,11 +119,30 @@ class StudyFolder:
 
     def save_outcome(self, name: str, outcome: dict[str, Any] | str) -> None:
         """Save a run's record, or the traceback of its failure."""
+        for checkpoint in self.path.glob(f"checkpoints/*/{name}.ckpt"):
+            checkpoint.unlink()
         if isinstance(outcome, str):
             write_text(self._failure_file(name), outcome)
         else:
+            if "model" in outcome:
+                with atomic_write(self.model_file(name)) as file:
+                    file.write(outcome.pop("model"))
             write_text(self.path / "runs" / f"{name}.json", json.dumps(outcome))
             self._failure_file(name).unlink(missing_ok=True)
+
+    def model_file(self, name: str) -> Path:
+        return self.path / "models" / f"{name}.zip"
+
+    def checkpoints(self, identity: object) -> Path:
+        """Where the unfinished runs of an arm go. With other settings or another env, it is another place."""
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
+        return self.path.absolute() / "checkpoints" / digest
+
+    def drop_checkpoints(self) -> None:
+        """Remove their folders, unless another arm's run is still unfinished."""
+        for path in [*self.path.glob("checkpoints/*"), self.path / "checkpoints"]:
+            with suppress(OSError):
+                path.rmdir()
 
     def records(self) -> dict[str, dict[str, Any]]:
         remedy = "Delete it, and the study will repeat that run."

@@ -170,4 +170,5 @@ def _summary(record: dict[str, Any]) -> dict[str, Any]:
         "steps": record["evaluations"][-1]["step"],
         "episodes": record["evaluations"][-1]["episode"],
         **{key: record[key] for key in ("updates", "parameters", "seconds")},
+        "ran": record.get("ran", "alone"),
     }

@@ -3,39 +3,80 @@
 import os
 import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.externals.loky import BrokenProcessPool
 
-from sb3_double_dueling.experiments.run import Outcome, Run, attempt
+from sb3_double_dueling.experiments.planning import plan
+from sb3_double_dueling.experiments.run import Outcome, Run
+from sb3_double_dueling.experiments.worker import Job, attempt
+
+#: Gives each job's place in the list, and what :func:`attempt` returned or else how its process failed.
+Executor = Callable[[list[Job]], Iterator[tuple[int, list[Outcome] | str]]]
 
 
-def run_locally(runs: Sequence[Run], jobs: int) -> Generator[Outcome, None, None]:
-    """``jobs`` runs at once, as in joblib: -1 is one a core, and 1 stays in this process."""
-    jobs = effective_n_jobs(jobs)
-    pending = {run.name: run for run in runs}
+def execute(
+    runs: Sequence[Run], jobs: int = -1, dask: str | None = None, populations: bool = True
+) -> Generator[Outcome, None, None]:
+    """The runs of a population that fails as a whole are repeated one by one.
+
+    :param jobs: How many processes, as in joblib: -1 is one a core, and 1 stays in this process.
+    :param dask: The address of a scheduler, whose workers are used instead.
+    :param populations: Whether runs may train together.
+    """
+    if not runs:
+        return
+    with ExitStack() as opened:
+        workers = effective_n_jobs(jobs)
+        executor: Executor = partial(_locally, workers)
+        if dask:
+            client = opened.enter_context(_dask_client(dask))
+            workers, executor = len(client.nthreads()) or 1, partial(_on_dask, client)
+            runs = [replace(run, checkpoints=None) for run in runs]  # no disk is shared
+        pending = plan(runs, workers, not dask) if populations else Job([*runs]).split("populations=False")
+        while pending:
+            started, pending = pending, []
+            for index, result in executor(started):
+                if not isinstance(result, str):
+                    yield from result
+                elif (job := started[index]).alone:
+                    yield job.runs[0].name, result
+                else:
+                    pending += job.split(f"its population failed: {result.splitlines()[0]}")
+
+
+def _locally(workers: int, jobs: list[Job]) -> Iterator[tuple[int, list[Outcome] | str]]:
+    pending = dict(enumerate(jobs))
     while pending:
         try:
-            for outcome in _in_pool(list(pending.values()), jobs):
-                del pending[outcome[0]]
-                yield outcome
+            for index, result in _in_pool(dict(pending), workers):
+                del pending[index]
+                yield index, result
         except BrokenProcessPool:
-            # A dead worker takes the pool down. Repeat the runs in progress one by one to find the cause.
-            for name in list(pending)[:jobs]:
+            # A dead worker takes the pool down. Repeat the jobs in progress one by one to find the cause.
+            for index in list(pending)[:workers]:
                 try:
-                    yield from _in_pool([pending.pop(name)], jobs)
+                    yield from _in_pool({index: pending.pop(index)}, workers)
                 except BrokenProcessPool as error:
-                    yield name, f"{error}\nIts process died: a crash, or too little memory."
+                    yield index, f"Its process died: a crash, or too little memory.\n{error}"
 
 
-def _in_pool(runs: Sequence[Run], jobs: int) -> Iterator[Outcome]:
+def _numbered(index: int, job: Job) -> tuple[int, list[Outcome] | str]:
+    return index, attempt(job)
+
+
+def _in_pool(jobs: dict[int, Job], workers: int) -> Iterator[tuple[int, list[Outcome] | str]]:
     # The time makes joblib start new workers. Old ones would keep the user's modules as they once were.
     start = {"initializer": _end_with_parent, "initargs": (os.getpid(), time.time())}
     with parallel_config("loky", inner_max_num_threads=1, **start):
         # Batches of one, so that no finished run waits unsaved for another.
-        parallel = Parallel(jobs, batch_size=1, return_as="generator_unordered")
-        return parallel(delayed(attempt)(run) for run in runs)
+        parallel = Parallel(workers, batch_size=1, return_as="generator_unordered")
+        return parallel(delayed(_numbered)(index, job) for index, job in jobs.items())
 
 
 def _end_with_parent(parent: int, _started: float) -> None:
@@ -49,22 +90,24 @@ def _end_with_parent(parent: int, _started: float) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def run_on_dask(runs: Sequence[Run], address: str) -> Generator[Outcome, None, None]:
-    """Results come back over the network, and the scheduler repeats the runs of a worker that dies.
-
-    This uses Dask's own client, because joblib would run the study here if the cluster had one thread.
-    """
+def _dask_client(address: str) -> Any:
+    """Dask's own client, because joblib would run the study here if the cluster had one thread."""
     try:
         import distributed
     except ImportError as error:
         raise ValueError('A cluster needs Dask: pip install "sb3-double-dueling[dask]"') from error
+    return distributed.Client(address, set_as_default=False)
 
-    with distributed.Client(address, set_as_default=False) as client:
-        names = {client.submit(attempt, run, pure=False): run.name for run in runs}
-        for future in distributed.as_completed(names, loop=client.loop):
-            try:
-                outcome = future.result()
-            except Exception as error:  # killed too many workers, or could not be loaded by one
-                outcome = names[future], f"{type(error).__name__}: {error}"
-            future.release()  # or the scheduler would run it again when the worker with the result dies
-            yield outcome
+
+def _on_dask(client: Any, jobs: list[Job]) -> Iterator[tuple[int, list[Outcome] | str]]:
+    """Results come back over the network, and the scheduler repeats the jobs of a worker that dies."""
+    from distributed import as_completed
+
+    places = {client.submit(partial(attempt, job), pure=False): index for index, job in enumerate(jobs)}
+    for future in as_completed(places, loop=client.loop):
+        try:
+            result = future.result()
+        except Exception as error:  # killed too many workers, or could not be loaded by one
+            result = f"{type(error).__name__}: {error}"
+        future.release()  # or the scheduler would run it again when the worker with the result dies
+        yield places[future], result

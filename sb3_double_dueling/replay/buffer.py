@@ -53,7 +53,7 @@ def _read_masks(column: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.n
     return masks, unknown
 
 
-@lru_cache(8)
+@lru_cache(1024)
 def _ahead(n_envs: int, n_steps: int, gamma: float) -> tuple[np.ndarray, np.ndarray]:
     """A column of the distances to the slots of a return's steps, and gamma to 0, 1, ..., ``n_steps``."""
     return n_envs * np.arange(n_steps)[:, None], (gamma ** np.arange(n_steps + 1.0)).astype(np.float32)
@@ -219,9 +219,8 @@ class TransitionBuffer(ReplayBuffer):
         pair = self.read(slots, next_slots)
         return [*map(env.normalize_obs, pair)] if env is not None and env.norm_obs else pair
 
-    def _batch(
-        self, slots: np.ndarray, env: VecNormalize | None, weights: np.ndarray | None = None
-    ) -> Sample:
+    def batch(self, slots: np.ndarray, env: VecNormalize | None, weights: np.ndarray | None = None) -> Sample:
+        """The returns that start in these slots."""
         last, returns, powers = self._last_steps(slots, env)
         discounts = (self.dones.take(last) <= self.timeouts.take(last)) * powers
         masks = next_masks = None
@@ -260,7 +259,7 @@ class TransitionBuffer(ReplayBuffer):
         at_once = max(1, GATHER_BYTES // (batch_size * self._observation_bytes))
         for done in range(0, count, at_once):
             n_batches = min(at_once, count - done)
-            gathered = self._batch(rng.randint(0, self._n_filled(), n_batches * batch_size), env)
+            gathered = self.batch(rng.randint(0, self._n_filled(), n_batches * batch_size), env)
             if n_batches == 1:
                 yield gathered
             else:
@@ -276,7 +275,7 @@ class TransitionBuffer(ReplayBuffer):
         """A weighted batch, and its slots for ``sampler.update``. Needs :meth:`prioritize`."""
         assert self.sampler is not None
         slots, weights = self.sampler.sample(batch_size, beta, self._n_filled(), rng)
-        return self._batch(slots, env, weights), slots
+        return self.batch(slots, env, weights), slots
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A uniform sample in SB3's form, which has no place for weights or masks."""

@@ -40,10 +40,9 @@ from sb3_double_dueling.sb3.archive import Unreadable, opened, writing
 from sb3_double_dueling.sb3.env_state import EnvState
 from sb3_double_dueling.sb3.loop import Loop, start_counting
 from sb3_double_dueling.sb3.watching import WATCHED, Watched, Watcher
-from sb3_double_dueling.schedules import epsilon_at
+from sb3_double_dueling.schedules import epsilon_at, progress_remaining
 from sb3_double_dueling.training.collector import Collector, Step, fit_statistics
-from sb3_double_dueling.training.learner import Learner, running_statistics
-from sb3_double_dueling.training.outputs import NonFiniteError
+from sb3_double_dueling.training.learner import Learner, check_rate, gradient_error, running_statistics
 from sb3_double_dueling.training.preprocessing import Preprocessing
 from sb3_double_dueling.training.replaying import replay
 from sb3_double_dueling.training.settings import RULES, Settings
@@ -464,11 +463,10 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             step = Step(buffer_action, *result, pending.next_masks, pending.raw)
         collector.store(replay_buffer, step, settings.cut_returns)
         if settings.normalize_observations or settings.normalize_rewards:
-            collector.update_statistics(self._online_net().scaler, obs, step, settings.gamma)
+            collector.rollout.update_statistics(self._online_net().scaler, obs, reward, dones, settings.gamma)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        # The last rollout may run past the end, where a linear learning rate would turn negative.
-        self._current_progress_remaining = max(1.0 - num_timesteps / (total_timesteps or 1), 0.0)
+        self._current_progress_remaining = progress_remaining(num_timesteps, total_timesteps)
 
     def _update_exploration_rate(self) -> None:
         schedule: Any = self.exploration_schedule or self.watcher.settings.exploration_schedule
@@ -483,12 +481,13 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         self._update_exploration_rate()
         self._logger.record("rollout/exploration_rate", self.exploration_rate)
 
+    def _structure(self) -> Structure:
+        in_bfloat16 = self._current_settings().mixed_precision and self._has_bfloat16()
+        return Structure(*self._nets(), self.objective or _TD, self._distance(), in_bfloat16)
+
     def _prepare_learner(self) -> None:
         """Give the learner the networks, the optimizer and the settings as they are now."""
-        settings = self._current_settings()
-        in_bfloat16 = settings.mixed_precision and self._has_bfloat16()
-        structure = Structure(*self._nets(), self.objective or _TD, self._distance(), in_bfloat16)
-        self.learner.use(structure, self.policy.optimizer, settings)
+        self.learner.use(self._structure(), self.policy.optimizer, self.watcher.settings)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Sample ``gradient_steps`` batches from the replay buffer, and take a gradient step on each."""
@@ -506,9 +505,9 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             self._report_updates()
         settings, buffer, optimizer = self.watcher.settings, self.replay_buffer, self.policy.optimizer
         self._update_learning_rate(optimizer)
-        if not 0 <= (rate := optimizer.param_groups[0]["lr"]) < math.inf:
-            raise ValueError(f"The learning rate schedule gave {rate} at step {self.num_timesteps}. Fix it.")
-        learner.set_scalars(rate, settings.max_grad_norm)
+        learner.set_scalars(
+            check_rate(optimizer.param_groups[0]["lr"], self.num_timesteps), settings.max_grad_norm
+        )
         if not self._n_updates and (settings.normalize_observations or settings.normalize_rewards):
             fit_statistics(self._online_net().scaler, buffer, settings.gamma, normalizer)
         beta = settings.beta(self._current_progress_remaining) if settings.prioritized_replay else None
@@ -528,10 +527,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         for name, mean in metrics.items():
             self._logger.record(f"train/{name}", mean)
         if not math.isfinite(metrics.get("grad_norm", 0)):
-            raise NonFiniteError(
-                f"The gradient was not finite near step {self.num_timesteps}, so it was not applied. Look "
-                "for NaN or huge values in the buffer and in custom layers, or lower the learning rate."
-            )
+            raise gradient_error(self.num_timesteps)
 
     def dump_logs(self) -> None:
         self._report_updates()

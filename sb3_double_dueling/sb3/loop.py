@@ -48,6 +48,16 @@ def start_counting(model: OffPolicyAlgorithm, steps: int, reset: bool, tb_log_na
     return model._total_timesteps
 
 
+def note_score(scores: list[list[float]], step: int, info: dict[str, Any]) -> None:
+    """Count an episode's last step in a model's ``training_scores``."""
+    if "episode" not in info:  # an Atari game goes on after a life is lost
+        return
+    if not scores or (scores[-1][0] - 1) // SCORE_STEPS != (step - 1) // SCORE_STEPS:
+        scores.append([step, 0.0, 0])
+    _, mean, episodes = scores[-1]
+    scores[-1] = [step, mean + (float(info["episode"]["r"]) - mean) / (episodes + 1), episodes + 1]
+
+
 def _has_callback(callback: BaseCallback) -> bool:
     return type(callback) is not ConvertCallback or callback.callback is not None
 
@@ -206,8 +216,7 @@ class Loop:
         self._on_step()
         unlogged.append(step.raw[2] if step.raw else step.rewards)
         for info in compress(step.infos, dones):
-            if "episode" in info:  # an Atari game goes on after a life is lost
-                self._note_score(float(info["episode"]["r"]))
+            note_score(model.training_scores, model.num_timesteps, info)  # type: ignore[attr-defined]
             unlogged.clear()
             rollout.episodes += 1
             model._episode_num += 1
@@ -216,13 +225,6 @@ class Loop:
                 model.dump_logs()
         if len(unlogged) >= QUIET_STEPS:
             self._dump_quiet_steps(log_interval)
-
-    def _note_score(self, score: float) -> None:
-        scores, step = self.model.training_scores, self.model.num_timesteps  # type: ignore[attr-defined]
-        if not scores or (scores[-1][0] - 1) // SCORE_STEPS != (step - 1) // SCORE_STEPS:
-            scores.append([step, 0.0, 0])
-        _, mean, episodes = scores[-1]
-        scores[-1] = [step, mean + (score - mean) / (episodes + 1), episodes + 1]
 
     def _dump_quiet_steps(self, log_interval: int | None) -> None:
         if log_interval is not None and (rewards := self.collector.unlogged_rewards):

@@ -1,5 +1,6 @@
 """Adam as a pure function, which can be recorded or mapped, on a torch optimizer's own state."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -56,53 +57,63 @@ class Adam(NamedTuple):
         return moved, Moments(mean, square, moments.steps + is_finite)
 
 
-class HeldAdam:
-    """A torch Adam that :func:`is_plain_adam`, whose state becomes views of ``moments``."""
+class FusedAdam:
+    """:class:`Adam` in place, by torch's fused kernel, which a flag would tie to a device in saved files."""
 
-    def __init__(self, optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> None:
-        self._group, states = optimizer.param_groups[0], [optimizer.state[weight] for weight in weights]
-        group, pairs = self._group, list(zip(states, weights, strict=True))
-        self.adam = Adam(group["betas"], group["eps"], group["weight_decay"])
-        mean, square = (
-            th.cat([state.get(name, th.zeros_like(weight)).flatten() for state, weight in pairs])
-            for name in ("exp_avg", "exp_avg_sq")
-        )
-        self.moments = Moments(mean, square, mean.new_full([len(weights)], float(states[0].get("step", 0))))
+    def __init__(self, adam: Adam, weights: list[th.Tensor], moments: Moments) -> None:
+        self.adam, self.moments = adam, moments
         self._weights = [weight.detach() for weight in weights]
-        self._views = pieces(mean, weights), pieces(square, weights), list(self.moments.steps)
-        for state, *views in zip(states, *self._views, strict=True):
-            state.update(zip(("exp_avg", "exp_avg_sq", "step"), views, strict=True))
+        self._views: Any = (
+            pieces(moments.mean, weights),
+            pieces(moments.square, weights),
+            [],
+            [*moments.steps],
+        )
+        self._options: Any = dict(beta1=adam.betas[0], beta2=adam.betas[1], eps=adam.eps)
+        self._options.update(weight_decay=adam.weight_decay, amsgrad=False, maximize=False)
 
     @cached_property
     def _counts(self) -> np.ndarray:
         return self.moments.steps.numpy()
 
+    def step(self, gradients: list[th.Tensor], rate: float, directly: bool = False) -> None:
+        """:param directly: Whether to call that private kernel, on a CPU. Its wrapper takes far longer."""
+        tensors: Any = self._weights, gradients, *self._views
+        if not (directly and _KERNEL):
+            options = self._options | dict(lr=rate, fused=True, decoupled_weight_decay=True)
+            return torch_adam(*tensors, **options)
+        self._counts.fill(self._counts.item(0) + 1)
+        if (threads := th.get_num_threads()) == 1:
+            return _KERNEL(*tensors, lr=rate, **self._options)
+        th.set_num_threads(1)  # torch's others would go on spinning, on the cores that the capture needs
+        try:
+            _KERNEL(*tensors, lr=rate, **self._options)
+        finally:
+            th.set_num_threads(threads)
+
+
+class HeldAdam(FusedAdam):
+    """A torch Adam that :func:`is_plain_adam`, whose state becomes views of ``moments``."""
+
+    def __init__(self, optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> None:
+        group, states = optimizer.param_groups[0], [optimizer.state[weight] for weight in weights]
+        pairs = list(zip(states, weights, strict=True))
+        mean, square = (
+            th.cat([state.get(name, th.zeros_like(weight)).flatten() for state, weight in pairs])
+            for name in ("exp_avg", "exp_avg_sq")
+        )
+        moments = Moments(mean, square, mean.new_full([len(weights)], float(states[0].get("step", 0))))
+        super().__init__(Adam(group["betas"], group["eps"], group["weight_decay"]), weights, moments)
+        means, squares, _, steps = self._views
+        for state, *views in zip(states, means, squares, steps, strict=True):
+            state.update(zip(("exp_avg", "exp_avg_sq", "step"), views, strict=True))
+
     def counts_differ(self) -> bool:
         """Whether other code has reset some weights' counts of steps, which :class:`Adam` takes as equal."""
         return len(set(self.moments.steps.tolist())) > 1
 
-    def step_eagerly(self, gradients: list[th.Tensor], directly: bool = False) -> None:
-        """``optimizer.step()`` by torch's fused kernel, which a flag would tie to a device in saved files.
 
-        :param directly: Whether to call that private kernel, on a CPU. Its wrapper takes five times as long.
-        """
-        (means, squares, steps), (betas, eps, decay) = self._views, self.adam
-        options: Any = dict(beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=decay)
-        options.update(lr=self._group["lr"], amsgrad=False, maximize=False)
-        tensors: Any = self._weights, gradients, means, squares, [], steps
-        if directly and _KERNEL:
-            self._counts.fill(self._counts.item(0) + 1)
-            threads = th.get_num_threads()
-            th.set_num_threads(1)  # torch's others would go on spinning, on the cores that the capture needs
-            try:
-                _KERNEL(*tensors, **options)
-            finally:
-                th.set_num_threads(threads)
-        else:
-            torch_adam(*tensors, **options | dict(fused=True, decoupled_weight_decay=True))
-
-
-def is_plain_adam(optimizer: th.optim.Optimizer, weights: list[th.Tensor]) -> bool:
+def is_plain_adam(optimizer: th.optim.Optimizer, weights: Sequence[th.Tensor]) -> bool:
     """Whether :class:`Adam` does to these weights all that ``optimizer.step()`` would."""
     group, *others = optimizer.param_groups
     return (

@@ -71,6 +71,18 @@ class Rollout:
     returns: np.ndarray | float = 0.0
     unseen: list[tuple[dict[str, np.ndarray], np.ndarray]] = field(default_factory=list)
 
+    def update_statistics(
+        self, scaler: Scaler, obs: Arrays | None, rewards: np.ndarray, dones: np.ndarray, gamma: float
+    ) -> bool:
+        """Show a model's own statistics a stored step from ``obs``. Return whether they changed."""
+        parts, returns = by_key(obs), self.returns * gamma + rewards
+        self.returns = np.where(dones, 0.0, returns)
+        self.unseen.append(({key: parts[key].copy() for key in scaler.keys}, returns))
+        if len(self.unseen) * len(returns) >= STATISTICS_BATCH:
+            scaler.update(*map(list, zip(*self.unseen, strict=True)))
+            self.unseen = []
+        return not self.unseen
+
 
 def with_final_observations(
     obs: Any, dones: np.ndarray, infos: Infos, key: str = "terminal_observation"
@@ -231,16 +243,6 @@ class Collector:
         if rollout.exploration.repeats:
             rollout.exploration.end_episodes(step.dones)
         rollout.obs, rollout.raw_obs, rollout.masks = step.new_obs, raw_obs, None
-
-    def update_statistics(self, scaler: Scaler, obs: Arrays | None, step: Step, gamma: float) -> None:
-        """Show a model's own statistics a stored step, and the observations that it started from."""
-        rollout, parts = self.rollout, by_key(obs)
-        returns = rollout.returns * gamma + step.rewards
-        rollout.returns = np.where(step.dones, 0.0, returns)
-        rollout.unseen.append(({key: parts[key].copy() for key in scaler.keys}, returns))
-        if len(rollout.unseen) * len(returns) >= STATISTICS_BATCH:
-            scaler.update(*map(list, zip(*rollout.unseen, strict=True)))
-            rollout.unseen = []
 
 
 def fit_statistics(scaler: Scaler, buffer: ReplayBuffer, gamma: float, env: VecNormalize | None) -> None:

@@ -17,6 +17,7 @@ from sb3_double_dueling.backends.snapshot import Snapshot
 from sb3_double_dueling.common.trees import Arrays, Tensors, as_tensor, for_each
 from sb3_double_dueling.heads import noise, noise_sizes
 from sb3_double_dueling.training.adam import HeldAdam, is_plain_adam, pieces
+from sb3_double_dueling.training.outputs import NonFiniteError
 from sb3_double_dueling.training.settings import Settings
 from sb3_double_dueling.training.update import Inputs, Scalars, Structure, Weights, gradients, update
 
@@ -150,7 +151,7 @@ class Learner:
                 return self.update(batch, eagerly=True)
             self.has_skipped = True
         elif adam and is_plain:
-            adam.step_eagerly(self._gradients, directly=on_cpu and bool(outputs))
+            adam.step(self._gradients, self._optimizer.param_groups[0]["lr"], on_cpu and bool(outputs))
         else:
             self._optimizer.step()
         return errors
@@ -216,6 +217,19 @@ class Learner:
         # Inference mode is quicker, but a custom layer might keep a tensor, which could not be trained with.
         with th.no_grad() if self._captures or self._structure.has_modes else th.inference_mode():
             return greedy(self._structure.online, self._structure.noise_sizes, observations, masks)
+
+
+def check_rate(rate: float, step: int) -> float:
+    if not 0 <= rate < math.inf:
+        raise ValueError(f"The learning rate schedule gave {rate} at step {step}. Fix it.")
+    return rate
+
+
+def gradient_error(step: int) -> NonFiniteError:
+    return NonFiniteError(
+        f"The gradient was not finite near step {step}, so it was not applied. Look for NaN or huge values "
+        "in the buffer and in custom layers, or lower the learning rate."
+    )
 
 
 def greedy(net: Callable, sizes: tuple[int, ...], obs: Tensors, masks: th.Tensor | None) -> list[th.Tensor]:

@@ -1,7 +1,7 @@
 """Checks of what an env returns. A wrong value is stopped before it reaches the buffer or the weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -52,6 +52,8 @@ class OutputCheck:
         self._is_box = isinstance(env.observation_space, spaces.Box)
         #: The count of steps, for messages.
         self.step = 0
+        #: Takes an env's index and the error, which is then not raised.
+        self.on_fault: Callable[[int, ValueError], None] | None = None
 
     def is_valid(self, observations: Any) -> bool:
         if isinstance(observations, dict):
@@ -74,10 +76,13 @@ class OutputCheck:
                 name = base.envs[index].unwrapped if isinstance(base, DummyVecEnv) else type(base).__name__
                 finite = _is_finite(np.asarray(value))
                 fault = f"the {what} {value}, which is outside {space}," if finite else f"a non-finite {what}"
-                raise (ValueError if finite else NonFiniteError)(
+                error = (ValueError if finite else NonFiniteError)(
                     f"Env {index} ({name}) gave {fault} at step {self.step}. It was not stored and the "
                     "weights are intact. Fix the env, then call learn() again."
                 )
+                if self.on_fault is None:
+                    raise error
+                self.on_fault(index, error)
 
 
 def check_first_output(name: str, method: str, result: Any, space: spaces.Space) -> None:

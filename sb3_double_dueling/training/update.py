@@ -62,6 +62,8 @@ class Inputs(NamedTuple):
     scalars: Scalars
     #: For noisy layers. None is torch's global one.
     generator: th.Generator | None = None
+    #: Both networks' buffers. None is their own.
+    statistics: Weights | None = None
 
 
 def loss(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[th.Tensor, Report]:
@@ -69,8 +71,9 @@ def loss(weights: Weights, structure: Structure, inputs: Inputs) -> tuple[th.Ten
     batch, scale = inputs.batch, inputs.scalars.reward_scale
     if scale is not None:
         batch = batch._replace(returns=batch.returns / scale)
-    online = partial(_values, structure, structure.online, weights, scale)
-    target = partial(_values, structure, structure.target, inputs.target_weights, scale)
+    statistics = inputs.statistics or {}
+    online = partial(_values, structure, structure.online, weights | statistics, scale)
+    target = partial(_values, structure, structure.target, inputs.target_weights | statistics, scale)
     q = td.Values(batch, online, target, inputs.scalars.double, structure.distance)
     with noise(inputs.generator, structure.noise_sizes):
         targets = structure.objective.target(q, batch).detach()

@@ -53,7 +53,7 @@ def batches(monkeypatch):
     """The runs that the runner gets, which then score their pay and some luck without training."""
     found = []
 
-    def run_locally(runs, jobs):
+    def execute(runs, **_):
         found.append(pickle.loads(pickle.dumps(runs)))
         for run in runs:
             env = Lottery(**run.config.hyperparams.get("env_kwargs", {}))
@@ -62,7 +62,7 @@ def batches(monkeypatch):
             record = {"setting": run.setting, "variant": run.variant, "seed": run.seed, "evaluations": [row]}
             yield run.name, "Error" if env.pay < 0 else record | {"updates": 1, "parameters": 1, "seconds": 1}
 
-    monkeypatch.setattr(comparison, "run_locally", run_locally)
+    monkeypatch.setattr(comparison, "execute", execute)
     monkeypatch.setattr(comparison, "write_events", lambda *_: None)
     return found
 
