@@ -73,7 +73,9 @@ def sb3(workload: Workload, device: str) -> Advance:
 
 
 def obvious(workload: Workload, device: str) -> Advance | None:
-    return None if workload.quantiles else _advance(build(ObviousSubclass, workload, device))
+    """With noisy layers, only its updates are noisy: SB3 acts in evaluation mode."""
+    noise = {"policy_kwargs": {"noisy": True}} if workload.options.get("noisy") else {}
+    return None if workload.quantiles else _advance(build(ObviousSubclass, workload, device, **noise))
 
 
 def sbx(workload: Workload, device: str) -> Advance:

@@ -95,12 +95,16 @@ def _most(cost: _Cost, device: str, memory: float) -> int:
 
 
 def _device(cost: _Cost, n_runs: int, workers: int, memory: float, local: bool) -> str:
-    if cost.device or not (local and th.cuda.is_available()):
+    if cost.device or not local:
         return cost.device or "cpu"
     size, sharers = min(_most(cost, "cuda", memory), math.ceil(n_runs / workers)), min(workers, n_runs)
     is_faster = size * cost.arithmetic_seconds > sharers * _GPU_TURN * cost.updates
-    fits = is_faster and sharers * (_GPU_CONTEXT + size * cost.network_bytes) < th.cuda.mem_get_info()[0]
-    return "cuda" if fits else "cpu"
+    needed = sharers * (_GPU_CONTEXT + size * cost.network_bytes)
+    return "cuda" if is_faster and needed < _gpu_bytes() else "cpu"
+
+
+def _gpu_bytes() -> int:
+    return th.cuda.mem_get_info()[0] if th.cuda.is_available() else 0
 
 
 def _why_alone(run: Run, cost: _Cost, device: str, memory: float) -> str | None:

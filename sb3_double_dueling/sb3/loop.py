@@ -84,6 +84,8 @@ class Loop:
         self.is_sealed = False
 
     def close(self) -> None:
+        if not self.is_watched:
+            self.collector.rollout.masks = None  # other code may change the env from now on
         self._patches.close()
 
     def _step_in(self, env: VecEnv, masking: bool) -> None:
@@ -126,8 +128,6 @@ class Loop:
             steps = model.gradient_steps if model.gradient_steps >= 0 else rollout.episode_timesteps
             if model.num_timesteps > model.learning_starts and steps > 0:
                 model.train(batch_size=model.batch_size, gradient_steps=steps)
-        if not self.is_watched:
-            self.collector.rollout.masks = None  # other code may change the env from now on
         if not model._episode_num and model.logger.output_formats:
             self._dump_quiet_steps(log_interval)
 

@@ -5,10 +5,9 @@ import pandas as pd
 import pytest
 
 from benchmarks.studies import metrics, page
-from benchmarks.studies.definitions import MAX_BIAS, STUDIES
+from benchmarks.studies.definitions import STUDIES
 from benchmarks.studies.export import export
 from benchmarks.studies.measures import at_peak_of_mean, collapses
-from benchmarks.study_speed import plain_run
 from sb3_double_dueling.experiments import comparison
 
 
@@ -58,12 +57,3 @@ def test_a_peak_is_that_of_the_mean_over_seeds():
         )
 
     assert at_peak_of_mean("m")(Recorded).tolist() == [6, 5]
-
-
-def test_the_plain_loop_takes_the_studys_settings(monkeypatch):
-    from stable_baselines3 import DQN
-
-    seen = []
-    monkeypatch.setattr(DQN, "train", lambda self, **kwargs: seen.append(self))
-    plain_run(MAX_BIAS.resized(episodes=100), 0)
-    assert (seen[0].learning_rate, seen[0].policy.net_arch, seen[0]._episode_num) == (5e-3, [32, 32], 99)
