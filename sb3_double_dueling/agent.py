@@ -39,22 +39,26 @@ class Agent(nn.Module):
 
     def __init__(self, model: OffPolicyAlgorithm, preprocessing: Preprocessing | None = None) -> None:
         super().__init__()
-        network = getattr(model.policy, "q_net", None) or model.policy.get_submodule("quantile_net")
+        network = network_of(model)
         # A layer may keep its last output, which cannot be copied while it is part of a graph.
         kept = [value for layer in network.modules() for value in vars(layer).values() if th.is_tensor(value)]
         self.network = deepcopy(network, {id(value): value.detach().clone() for value in kept})
         self.device = th.device("cpu") if model.device.type == "mps" else model.device  # it has no float64
         self.action_space = cast(gym.spaces.Discrete, model.action_space)
         self.adapter = Adapter.of(self.action_space)
+        #: The spaces of what the network takes, after preprocessing.
+        self.inputs: dict[str, Any] = by_key(model.observation_space)
+        self.to(self.device).requires_grad_(False).eval()
+        self._configure(preprocessing or Preprocessing.of_model(model))
+        self.take_settings(model)
+
+    def take_settings(self, model: OffPolicyAlgorithm) -> None:
+        """Read those of the model's settings that lie outside its network."""
         self.gamma, self._compile = model.gamma, getattr(model, "compile", "auto")
         self.dueling: bool = getattr(model, "dueling", False)
         self.action_masking: bool = getattr(model, "action_masking", False)
         #: Whether Q takes a truncation for the end of the return.
         self.finite_horizon = not model.replay_buffer_kwargs.get("handle_timeout_termination", True)
-        #: The spaces of what the network takes, after preprocessing.
-        self.inputs: dict[str, Any] = by_key(model.observation_space)
-        self.to(self.device).requires_grad_(False).eval()
-        self._configure(preprocessing or Preprocessing.of_model(model))
 
     @classmethod
     def load(cls, path: PathOrFile, env: VecEnv | None = None) -> "Agent":
@@ -65,15 +69,20 @@ class Agent(nn.Module):
         return cls(sb3_double_dueling.load_model(path, env, "cpu"))
 
     def for_env(self, env: VecEnv, preprocessing: Preprocessing) -> "Agent":
-        """An agent with the same network that does the part of ``preprocessing`` which ``env`` does not."""
+        """An agent with the same network that does the part of ``preprocessing`` which ``env`` does not.
+
+        While it is in use, nothing of the network but its numbers may change.
+        """
         other = copy(self)
         other._configure(preprocessing.after(env))
+        other._inference = Inference(is_private=True)
         other.check_env(env)
         return other
 
     def _configure(self, steps: Preprocessing) -> None:
         self.preprocessing, self._inference = steps, Inference()
         self._layouts = {key: _layouts(key, space, steps) for key, space in self.inputs.items()}
+        self._names = {key: steps.extracted or key for key in self.inputs}
         self._statistics: dict[str, tuple[th.Tensor, th.Tensor, float]] = {}
         if (normalizer := steps.normalizer()) is not None and normalizer.norm_obs:
             if type(normalizer).normalize_obs is not VecNormalize.normalize_obs:
@@ -138,7 +147,7 @@ class Agent(nn.Module):
         """
         if self._state is not None and rows is not None and len(rows) < len(leaves(self._state)[0]):
             self._state = for_each(lambda frames: frames[rows], self._state)
-        for frames in leaves(self._state) if np.any(starts) else []:
+        for frames in leaves(self._state) if self._state is not None and starts is not None else []:
             frames[np.asarray(starts, bool)] = 0
         return self._step(self._parts(observations), masks)
 
@@ -147,7 +156,8 @@ class Agent(nn.Module):
         for key, part in observations.items():
             parts[key] = np.asarray(part, self.inputs[key].dtype)  # as a VecEnv makes it
             self._check_shape(key, parts[key].shape[1:])
-        check_discrete_parts(observations, self.inputs)
+            if type(self.inputs[key]) is not gym.spaces.Box:
+                check_discrete_parts(part, self.inputs[key])
         masks = as_masks(masks, len(parts[key]), int(self.action_space.n), self.action_masking)
         compile = is_known(self.forward) and self._compile  # a subclass's may read any attribute
         actions, q_values, *frames = self._inference(
@@ -163,7 +173,7 @@ class Agent(nn.Module):
 
     def _parts(self, obs: Any) -> dict[str, Any]:
         """The parts that the network takes, of an observation or of its space."""
-        parts, names = by_key(obs), {key: self.preprocessing.extracted or key for key in self.inputs}
+        parts, names = by_key(obs), self._names
         if not parts.keys() >= set(names.values()):
             wanted = "an array" if "" in names.values() else f"a dict with the keys {list(names.values())}"
             raise ValueError(f"This model's observation_space holds {wanted}, not {repr(obs)[:200]}.")
@@ -229,6 +239,11 @@ class Agent(nn.Module):
         program: Any = th.onnx.export(agent, kwargs=example, dynamic_shapes=batch, **options)
         with atomic_write(path) as file:
             file.write(program.model_proto.SerializeToString())
+
+
+def network_of(model: OffPolicyAlgorithm) -> nn.Module:
+    """The online network of a DQN or a QR-DQN."""
+    return getattr(model.policy, "q_net", None) or model.policy.get_submodule("quantile_net")
 
 
 def _with_env_actions(agent: Agent, adapter: Adapter) -> int:

@@ -31,9 +31,14 @@ def nan_as_highest(values: th.Tensor) -> th.Tensor:
 
 
 class Inference:
-    """Captures only on a CPU, and runs eagerly without a warning where it cannot. Threads may share it."""
+    """Captures only on a CPU, and runs eagerly without a warning where it cannot. Threads may share it.
 
-    def __init__(self) -> None:
+    :param is_private: Whether nothing but the net's numbers can change, which needs no watching. It then
+        captures at once, so that its rounding does not depend on earlier calls.
+    """
+
+    def __init__(self, is_private: bool = False) -> None:
+        self._is_private = is_private
         self._accelerator, self._lock = Accelerator(warn=False), threading.Lock()
         self._calls: Counter[int] = Counter()
         self._net: nn.Module | None = None
@@ -59,7 +64,8 @@ class Inference:
         if compile and rows <= MOST_ROWS:
             with self._lock:
                 self._calls[rows] += 1
-                if self._calls[rows] > EAGER_CALLS and self._can_capture(net, compile):
+                is_due = self._is_private or self._calls[rows] > EAGER_CALLS
+                if is_due and self._can_capture(net, compile):
                     state = self._accelerator.snapshot.tensors
                     if outputs := self._accelerator.run(
                         name, partial(_without_gradients, function), arguments, state
@@ -78,7 +84,7 @@ class Inference:
                 not snapshot.custom_code(),
                 any(x.is_cpu for x in snapshot.tensors[:1]),
             )
-        elif self._net is not net or self._accelerator.snapshot.changed():
+        elif not self._is_private and (self._net is not net or self._accelerator.snapshot.changed()):
             self._net = None
             self._calls.clear()
             return False

@@ -48,7 +48,7 @@ class _Quota:
 
     def record(self, step: Step) -> None:
         episode = self._current
-        episode.score, episode.length = float(step.standing.score), episode.length + 1
+        episode.score, episode.length = float(step.standing[1]), episode.length + 1
         if episode.length <= self.keep:
             episode.steps.append(step)
         wants_more = (

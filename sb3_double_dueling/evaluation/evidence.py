@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -188,11 +189,11 @@ def gather(stage: Stage, score: Score, played: Score, gap: GapResult | None) -> 
     ]
     free = [step for step in greedy if step.mask is None or step.mask.sum() > 1]
     totals = [
-        (sum(step.reward for step in episode.steps), episode.steps[-1].standing.score)
+        (sum(step.reward for step in episode.steps), episode.steps[-1].standing[1])
         for episode in played.episodes + played.random_episodes
     ]
     with stage.prepared() as (agent, venv, _):
-        features, dead_share = _look_inside(agent, greedy + random)
+        features, dead_share = _look_inside(deepcopy(agent), greedy + random)
         goal = call_on_env(venv, 0, _reward_threshold)
     wrapper = agent.preprocessing.normalizer()
     rates = [
@@ -258,7 +259,7 @@ def _returns(episodes: list[Episode], gamma: float, bootstrap: bool) -> np.ndarr
 
 
 def _look_inside(agent: Agent, steps: list[Step]) -> tuple[list[Feature], float]:
-    """What the first layer gets in these states, and the largest share of dead units in a layer."""
+    """What the first layer gets in these states, and the largest share of dead units. It leaves hooks."""
     inputs: dict[str, th.Tensor] = {}
     dead: dict[nn.Module, float] = {}
 

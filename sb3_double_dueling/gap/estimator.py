@@ -42,7 +42,7 @@ def _return_range(streams: list[Stream], gamma: float) -> tuple[float, float]:
 
 def _returns(stream: Stream, gamma: float, lowest: float, highest: float) -> np.ndarray:
     """For each step, its discounted return and the most by which the unplayed tail could change that."""
-    rows = []
+    found: list[float] = []
     value = doubt = 0.0
     last = len(stream.rewards) - 1
     for step in range(last, -1, -1):
@@ -50,13 +50,13 @@ def _returns(stream: Stream, gamma: float, lowest: float, highest: float) -> np.
             value, doubt = stream.rewards[step], 0.0
         elif step == last or step in stream.truncations:
             # Play stopped here. Q stands in for the rest, but a diverged Q must not pass for a return.
-            guess = stream.predictions[step]
+            guess = stream.last.best if step == last else stream.truncations[step][1]
             value = min(highest, max(lowest, guess)) if gamma < 1 else 0.0
             doubt = max(highest - value, value - lowest, abs(guess - value))
         else:
             value, doubt = stream.rewards[step] + gamma * value, gamma * doubt
-        rows.append((value, doubt))
-    return np.array(rows[::-1])
+        found += value, doubt
+    return np.reshape(found, (-1, 2))[::-1]
 
 
 @np.errstate(invalid="ignore")  # a diverged net gives NaN, and a note says so
@@ -71,7 +71,7 @@ def estimate(streams: list[Stream], gamma: float, reward_scale: float, notes: li
     """
     notes = list(notes)
     window = math.inf
-    limit = min((length for stream in streams for length in stream.truncations.values()), default=None)
+    limit = min((length for stream in streams for length, _ in stream.truncations.values()), default=None)
     if limit is not None:
         # The same window in every episode: trimming only the truncated ones would select by outcome.
         window = max(limit - streams[0].horizon, limit // 10, 1)
@@ -83,12 +83,14 @@ def estimate(streams: list[Stream], gamma: float, reward_scale: float, notes: li
     return_range = _return_range(streams, gamma)
     tables = []
     for index, stream in enumerate(streams):
-        steps = [state[0] for state in stream.scored]
-        outcomes = _returns(stream, gamma, *return_range)[steps]
-        predicted = np.take(stream.predictions, steps)
-        tables.append(np.column_stack([np.full(len(steps), index), predicted, outcomes, stream.scored]))
-    table = np.concatenate(tables)
-    owners, predictions, returns, doubts, _, _, starts, values, spreads = table[table[:, 5] < window].T
+        steps, ages, firsts, rows, masks = zip(*stream.scored, strict=True)
+        q_values, allowed = np.array(rows), True if masks[0] is None else np.array(masks)
+        best = q_values.max(1, where=allowed, initial=-np.inf).astype(float)
+        spread = best - q_values.min(1, where=allowed, initial=np.inf)
+        outcomes = _returns(stream, gamma, *return_range).take(steps, 0).T
+        tables.append([np.full(len(steps), index), best, *outcomes, q_values.mean(1), spread, firsts, ages])
+    table = np.hstack(tables)
+    owners, predictions, returns, doubts, values, spreads, starts, _ = table[:, table[-1] < window]
     gaps, starts = predictions - returns, starts.astype(bool)
 
     def interval(states: np.ndarray | slice) -> tuple[float, float]:

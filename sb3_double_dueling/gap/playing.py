@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.agent import Agent
-from sb3_double_dueling.common.trees import Arrays, for_each
+from sb3_double_dueling.common.trees import Arrays, for_each, leaves
 from sb3_double_dueling.common.wrappers import layers
 from sb3_double_dueling.gap.probe import STANDING, Standing
 from sb3_double_dueling.training.masks import MaskReader
+
+#: With fewer numbers than this in an observation, a resting env's row costs less than a new batch size.
+_LARGE = 256
 
 
 class Step(NamedTuple):
@@ -25,9 +28,8 @@ class Step(NamedTuple):
     action: int
     #: The env's legal actions, if they were read.
     mask: np.ndarray | None
-    #: The best and the worst Q-value among the actions that the agent could choose.
-    best: float
-    worst: float
+    #: The same, if the agent obeys them.
+    allowed: np.ndarray | None
     #: In the units that Q is trained in.
     reward: float
     #: Whether the episode ended, as Q knows episodes: on Atari, with each life.
@@ -36,12 +38,15 @@ class Step(NamedTuple):
     standing: Standing
     ends_game: bool
 
+    @property
+    def best(self) -> float:
+        return float((self.q_values if self.allowed is None else self.q_values[self.allowed]).max())
+
 
 class Recorder(Protocol):
     """Takes the steps of one env, which resets itself, for as long as it wants more."""
 
-    @property
-    def finished(self) -> bool: ...
+    finished: bool
 
     def record(self, step: Step) -> None: ...
 
@@ -63,66 +68,62 @@ def play(
     """
     size, base, normalizer = venv.num_envs, layers(venv)[-1], agent.preprocessing.normalizer()
     # A second word of entropy keeps these apart from the envs' own generators.
-    rngs = [np.random.default_rng([seed + index, 1]) for index in range(size)]
+    rngs = [np.random.default_rng([seed + index, 1]) for index in range(size if epsilon else 0)]
     masks = MaskReader(venv) if agent.action_masking or show_masks else None
-    games, scores = np.zeros(size, int), np.zeros(size)  # for envs that take no probe
     with suppress(AttributeError, NotImplementedError):  # SuperSuit's cannot be seeded
         venv.seed(seed)
     observations: Any = venv.reset()
     dones, infos = np.ones(size, bool), [dict[str, Any]()] * size
     agent.reset()
-    everything = np.ones((size, agent.action_space.n), bool)
-    playing, rows, actions = list(range(size)), None, None
-    while not all(recorder.finished for recorder in recorders):
+    # A finished env that cannot rest plays on, unrecorded.
+    can_rest = all(STANDING in info for info in vars(base).get("reset_infos") or [{}])
+    is_large = sum(part[0].size for part in leaves(observations)) >= _LARGE
+    tallies = [(0, 0.0)] * size  # the game and the score of envs that take no probe
+    first, n_actions = int(agent.action_space.start), int(agent.action_space.n)
+    playing, batch, actions = list(range(size)), np.arange(size), np.zeros(size, int)
+    while unfinished := [index for index in playing if not recorders[index].finished]:
+        rows = None
+        if can_rest and unfinished != playing:
+            venv.env_method("rest", indices=sorted({*playing} - {*unfinished}))
+            playing = unfinished
+            if is_large:
+                rows, batch = batch.searchsorted(playing).tolist(), np.array(playing)
         legal = _legal_actions(masks, dones, infos, agent.action_masking) if masks else None
-        allowed = (legal if legal is not None and agent.action_masking else everything)[playing]
-        # A random action is a mask with one choice, so that only the agent need know the env's actions.
-        choices = allowed.copy()
-        for row, index in enumerate(playing if epsilon else []):
+        allowed = legal if agent.action_masking else None
+        seen = for_each(methodcaller("take", batch, 0), observations)
+        actions[batch], q_values = agent.step(seen, for_each(itemgetter(batch), allowed), dones[batch], rows)
+        for index in playing if epsilon else ():
             if rngs[index].random() < epsilon:
-                choices[row] = np.arange(choices.shape[1]) == rngs[index].choice(np.flatnonzero(allowed[row]))
-        seen = for_each(itemgetter(playing), observations)
-        is_limited = agent.action_masking or epsilon > 0
-        chosen, q_values = agent.step(seen, choices if is_limited else None, dones[playing], rows)
-        actions = chosen if actions is None else actions
-        actions[playing] = chosen
-        columns = np.where(choices, q_values, -np.inf).argmax(1).tolist()
-        best = np.where(allowed, q_values, -np.inf).max(1).tolist()
-        worst = np.where(allowed, q_values, np.inf).min(1).tolist()
+                choices: Any = range(n_actions) if allowed is None else allowed[index].nonzero()[0]
+                actions[index] = first + choices[rngs[index].integers(len(choices))]
+        taken = actions.tolist()
 
-        # A finished env that cannot rest plays on, unrecorded.
-        firsts = vars(base).get("reset_infos") or [{}] * size
-        resting = [index for index in playing if recorders[index].finished and STANDING in firsts[index]]
-        for index in resting:
-            venv.env_method("rest", indices=index)
-        observations, rewards, dones, infos = venv.step(actions)
-        scores += rewards
-        rewards = rewards if normalizer is None else normalizer.normalize_reward(rewards)
-        for row, index in enumerate(playing):
-            if recorders[index].finished:
+        observations, raw, dones, infos = venv.step(actions)
+        rewards = (raw if normalizer is None else normalizer.normalize_reward(raw)).tolist()
+        ended, is_dict = dones.tolist(), isinstance(seen, dict)
+        for row, index in enumerate(batch.tolist()):
+            recorder, info, done = recorders[index], infos[index], ended[index]
+            if recorder.finished:
                 continue
-            info, done = infos[index], bool(dones[index])
-            standing = info.get(STANDING) or Standing(games[index], scores[index], False)
-            is_same_game = (
-                done and STANDING in info and base.reset_infos[index][STANDING].game == standing.game
+            if standing := info.get(STANDING):
+                ends_game = done and base.reset_infos[index][STANDING][0] != standing[0]
+            else:
+                game, score = tallies[index][0], tallies[index][1] + float(raw[index])
+                standing, ends_game = (game, score, False), done
+                tallies[index] = (game + 1, 0.0) if done else (game, score)
+            step = (
+                for_each(itemgetter(row), seen) if is_dict else seen[row],
+                q_values[row],
+                taken[index] - first,
+                None if legal is None else legal[index],
+                None if allowed is None else allowed[index],
+                rewards[index],
+                done,
+                done and bool(info.get("TimeLimit.truncated")) and not agent.finite_horizon,
+                standing,
+                ends_game,
             )
-            step = Step(
-                observation=for_each(itemgetter(row), seen),
-                q_values=q_values[row],
-                action=columns[row],
-                mask=None if legal is None else legal[index],
-                best=best[row],
-                worst=worst[row],
-                reward=float(rewards[index]),
-                done=done,
-                truncated=bool(info.get("TimeLimit.truncated")) and not agent.finite_horizon,
-                standing=standing,
-                ends_game=done and not is_same_game,
-            )
-            recorders[index].record(step)
-        games, scores = games + dones, np.where(dones, 0.0, scores)
-        rows = [row for row, index in enumerate(playing) if index not in resting]
-        playing = [playing[row] for row in rows]
+            recorder.record(tuple.__new__(Step, step))  # Step(...) is slower
 
 
 def _legal_actions(

@@ -1,7 +1,7 @@
 """An env made ready for measuring: no time limit, no records, no window, and a raw score."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 from gymnasium import wrappers
@@ -14,17 +14,9 @@ from sb3_double_dueling.sb3 import patches
 
 STANDING = "prediction_gap"  # the key of a Standing in the info of each step and reset
 _CLOCKS = (wrappers.TimeAwareObservation, TimeFeatureWrapper)
-
-
-class Standing(NamedTuple):
-    """Where a step left the game: the unwrapped env's episode, which may span several lives."""
-
-    game: int
-    score: float
-    past_limit: bool
-
-    def __deepcopy__(self, memo: dict) -> "Standing":
-        return self  # DummyVecEnv copies every info
+#: Where a step left the game, which is the unwrapped env's episode and may span several lives:
+#: its number, its score, and whether it is past its time limit.
+Standing = tuple[int, float, bool]
 
 
 class Probe(gym.Wrapper):
@@ -43,12 +35,15 @@ class Probe(gym.Wrapper):
         self._finite = finite_horizon or any(isinstance(layer, _CLOCKS) for layer in layers(env))
         self._game, self._score, self._resting = 0, 0.0, False
         self._limits = patches.lift_time_limits(env) if lift_limits and not self._finite else []
-        patches.silence(env, statistics)
         patches.intercept(env.unwrapped, step=self._count_step, reset=self._count_reset)
+        patches.silence(env, statistics)  # now, as it binds the step that was just patched
         self._step, self._reset = env.step, env.reset  # in a worker, this probe will take their place
 
     def _past_limit(self) -> bool:
-        return any(layer._elapsed_steps >= limit for layer, limit in self._limits)
+        for layer, limit in self._limits:  # noqa: SIM110 (any() is slower)
+            if layer._elapsed_steps >= limit:
+                return True
+        return False
 
     def _count_reset(self, reset: Callable, **kwargs: Any) -> tuple:
         self._game, self._score = self._game + 1, 0.0
@@ -72,18 +67,19 @@ class Probe(gym.Wrapper):
         if is_new_stream or self._past_limit():
             patches.end_game(self.env)
         self._observation, self._info = self._reset(**kwargs)
-        return self._observation, {**self._info, STANDING: Standing(self._game, self._score, False)}
+        self._overtime = self._past_limit()
+        return self._observation, {**self._info, STANDING: (self._game, self._score, False)}
 
     def step(self, action: Any) -> tuple:
         if self._resting:
             return self._observation, 0.0, False, False, dict(self._info)
-        overtime = self._past_limit()
         try:
             self._observation, reward, terminated, truncated, self._info = self._step(action)
         except Exception:
-            if not overtime:
+            if not self._overtime:
                 raise
             # The env cannot outlive its limit (its data ran out, say), so the limit stands.
             reward, terminated, truncated = 0.0, False, True
-        info = {**self._info, STANDING: Standing(self._game, self._score, self._past_limit())}
+        self._overtime = self._past_limit()
+        info = {**self._info, STANDING: (self._game, self._score, self._overtime)}
         return self._observation, reward, terminated or (truncated and self._finite), truncated, info

@@ -10,7 +10,8 @@ from typing import Any, cast
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_double_dueling.agent import Agent
+from sb3_double_dueling.agent import Agent, network_of
+from sb3_double_dueling.backends.snapshot import Snapshot
 from sb3_double_dueling.common.wrappers import layers
 from sb3_double_dueling.envs import make_env
 from sb3_double_dueling.envs.adapting import AdaptedActions, adapted
@@ -56,6 +57,8 @@ class Stage(ExitStack):
     :param in_place: Whether to play the given envs themselves, with no copy and no trial
     """
 
+    _source: Snapshot
+
     def __init__(
         self, model: Any, env: EnvSource, n_streams: int, check_wrappers: bool, in_place: bool = False
     ):
@@ -66,6 +69,7 @@ class Stage(ExitStack):
         self.model, self.training_env = model, getattr(model, "env", None)
         #: What plays: the model, until it is given an agent in its place.
         self.player = model
+        self._made_from: tuple[object, Preprocessing] | None = None
         self._is_training_env = env is None or overlaps(env, self.training_env)
         with ExitStack() as built:
             self._given = self._open(self.training_env if self._is_training_env else env, n_streams, built)
@@ -157,9 +161,21 @@ class Stage(ExitStack):
 
     def _agent(self) -> tuple[Agent, Preprocessing]:
         """Today's agent for the envs beneath the stock Vec wrappers, and all of its preprocessing."""
-        steps = self.preprocessing()
-        agent = self.player if isinstance(self.player, Agent) else Agent(self.player, Preprocessing())
-        return agent.for_env(unprocessed(self._given), steps), steps
+        steps, player, env = self.preprocessing(), self.player, unprocessed(self._given)
+        if isinstance(player, Agent):
+            return player.for_env(env, steps), steps
+        network = network_of(player)
+        # Copying and capturing a network takes as long as hundreds of steps, so the last agent may stay.
+        if (network, steps) != self._made_from or self._source.changed():
+            self._kept = Agent(player, Preprocessing()).for_env(env, steps)
+            self._source, self._weights = Snapshot([network]), Snapshot([self._kept.network]).tensors
+            is_opaque = self._source.obstacle() or self._source.custom_code()
+            self._made_from = None if is_opaque else (network, steps)
+        else:
+            self._kept.take_settings(player)
+            for ours, theirs in zip(self._weights, self._source.tensors, strict=True):
+                ours.copy_(theirs.detach())
+        return self._kept, steps
 
     def _probed(
         self, indices: list[int], cleanup: ExitStack, finite_horizon: bool = False, lift_limits: bool = True
@@ -178,7 +194,7 @@ class Stage(ExitStack):
             return cleanup.enter_context(patches.wrapped_in_workers(copy(base), probe))
         else:
             return base
-        return patches.OwnVecEnv([probe(env) for env in envs])
+        return patches.ProbedVecEnv([probe(env) for env in envs])
 
     @contextmanager
     def prepared(self, lift_limits: bool = True) -> Iterator[tuple[Agent, VecEnv, Preprocessing]]:

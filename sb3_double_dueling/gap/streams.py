@@ -3,7 +3,8 @@
 import math
 import zlib
 
-from sb3_double_dueling.common.trees import leaves
+import numpy as np
+
 from sb3_double_dueling.gap.playing import Step
 
 #: By default, a return counts as known once later rewards are discounted to this share of themselves.
@@ -23,50 +24,42 @@ class Stream:
 
     def __init__(self, n_states: float, horizon: float, max_steps: float = math.inf):
         self.n_states, self.horizon, self.max_steps = n_states, horizon, max_steps
-        self.predictions: list[float] = []
         self.rewards: list[float] = []
         self.terminations: set[int] = set()
-        self.truncations: dict[int, int] = {}  # step -> length of the episode that it cut
-        # Per scored state: step, age in its episode, whether it starts a game, mean Q, spread of Q.
-        self.scored: list[tuple[int, int, bool, float, float]] = []
+        self.truncations: dict[int, tuple[int, float]] = {}  # step -> its episode's length, max Q
+        # Per scored state: step, age in its episode, whether it starts a game, Q-values, allowed actions.
+        self.scored: list[tuple[int, int, bool, np.ndarray, np.ndarray | None]] = []
         self.scores: dict[int, float] = {}
         self.checksum = 0
-        self.returns_known = self.scores_known = False
+        self.finished = self.returns_known = self.scores_known = False
         self._age = 0
         self._open_until: float = 0
         self._past_limit = False
 
-    @property
-    def finished(self) -> bool:
-        steps = len(self.rewards)
-        return steps >= self.max_steps or (
-            steps >= self.n_states and self.returns_known and self.scores_known
-        )
-
     def record(self, played: Step) -> None:
-        step, done = len(self.rewards), played.done
-        game, score, past_limit = played.standing
-        self.predictions.append(played.best)
-        self.rewards.append(played.reward)
-        for part in leaves(played.observation) if step < self.n_states else []:
-            self.checksum = zlib.crc32(part.tobytes(), self.checksum)
-        scored = step < self.n_states and not self._past_limit
-        if scored:
-            mean, spread = float(played.q_values.mean()), played.best - played.worst
-            self.scored.append((step, self._age, game not in self.scores, mean, spread))
-            self._open_until = step + self.horizon
-        if scored or game in self.scores:
+        observation, q_values, _, _, allowed, reward, done, truncated, standing, _ = self.last = played
+        step, (game, score, past_limit) = len(self.rewards), standing
+        self.rewards.append(reward)
+        if step < self.n_states:
+            for part in observation.values() if isinstance(observation, dict) else [observation]:
+                self.checksum = zlib.crc32(part.tobytes(), self.checksum)
+            if not self._past_limit:
+                self.scored.append((step, self._age, game not in self.scores, q_values, allowed))
+                self.scores[game], self._open_until = score, step + self.horizon
+        if is_scored := game in self.scores:
             self.scores[game] = score
         self._age += 1
         if done:
-            if played.truncated:
-                self.truncations[step] = self._age
+            if truncated:
+                self.truncations[step] = self._age, played.best
             else:
                 self.terminations.add(step)
             self._age = self._open_until = 0
         self._past_limit = past_limit and not done
         self.returns_known = step >= self._open_until
-        self.scores_known = past_limit or game not in self.scores
+        self.scores_known = past_limit or not is_scored
+        is_complete = self.returns_known and self.scores_known and step + 1 >= self.n_states
+        self.finished = is_complete or step + 1 >= self.max_steps
 
 
 def horizon_for(gamma: float, tolerance: float) -> float:

@@ -185,6 +185,24 @@ class OwnVecEnv(DummyVecEnv):
         return _step_dummy(self, super().step_wait)
 
 
+class ProbedVecEnv(OwnVecEnv):
+    """A measurement reads each info at once, so it needs no copies. A Vec wrapper still gets them."""
+
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        infos, rewards, dones = [], self.buf_rews, self.buf_dones
+        stored: Any = self.buf_obs
+        for index, env in enumerate(self.envs):
+            obs, rewards[index], terminated, truncated, info = env.step(actions[index])
+            dones[index] = terminated or truncated
+            if terminated or truncated:
+                info["TimeLimit.truncated"] = not terminated
+                obs, self.reset_infos[index] = env.reset()
+            for key, column in stored.items():
+                column[index] = obs if key is None else obs[key]
+            infos.append(info)
+        return stored.get(None, stored), rewards, dones, infos
+
+
 def wrapper_statistics(env: gym.Env) -> dict[str, RunningMeanStd]:
     """The statistics of an env's Gymnasium normalization wrappers, by attribute name."""
     kinds = _RUNNING_STATISTICS.items()
@@ -194,9 +212,11 @@ def wrapper_statistics(env: gym.Env) -> dict[str, RunningMeanStd]:
 
 
 def silence(env: gym.Env, statistics: dict[str, RunningMeanStd]) -> None:
-    """Stop an env's records and its window, and freeze its wrappers' statistics at the given ones."""
-    for layer in layers(env):
+    """Stop an env's records, checks and window, and freeze its wrappers' statistics at the given ones."""
+    for layer in reversed(layers(env)):
         own = vars(layer)
+        if type(layer) in (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker):
+            own.setdefault("step", layer.env.step)
         if isinstance(layer, Monitor | wrappers.RecordEpisodeStatistics):
             own.update({name: copy(value) for name, value in own.items() if isinstance(value, list | deque)})
             own.update(results_writer=None, allow_early_resets=True)
