@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # The options that are arguments of `compare`, which has the defaults.
 _NUMBERS = {
     "seeds": "run exactly this many seeds, and look once",
-    "max_seeds": "otherwise look at 5, 10, 20, ... seeds, up to this many (default: 40)",
+    "max_seeds": "otherwise look at 5, 10, 20, ... seeds, up to this many (default: 40 or more, by the arms)",
     "first_seed": "the seeds count from here (default: 0)",
     "steps": "env steps a run (default: n_timesteps)",
     "episodes": "stop a run sooner, after this many episodes",
@@ -67,7 +67,13 @@ def run(args: argparse.Namespace) -> int:
         start = {"algo": algo} if algo else {}
         if name in (*PRESETS, RECIPE) or name.endswith((".yml", ".yaml")):
             start = {"preset": name}
-        arms[name] = start | _values("--arm", settings)
+        arm = start | _values("--arm", settings)
+        if twin := next((other for other in arms if repr(arms[other]) == repr(arm)), None):
+            raise ValueError(
+                f"The arms {twin!r} and {name!r} have the same settings. Give one its own, like `--arm low "
+                f"gamma=0.9`, or name a YAML file or one of {', '.join([RECIPE, *PRESETS, *STOCK])}."
+            )
+        arms[name] = arm
     return run_study(partial(compare, arms=arms or None, descriptive=args.descriptive), args)
 
 

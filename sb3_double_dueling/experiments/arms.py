@@ -24,7 +24,7 @@ from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.config import Config, load_config
 from sb3_double_dueling.config.config import construct, policy_kind
 from sb3_double_dueling.config.describe import describe
-from sb3_double_dueling.config.hyperparams import RUN_KEYS, argument, keyword_arguments, merged
+from sb3_double_dueling.config.hyperparams import RUN_KEYS, argument, constructors, keyword_arguments, merged
 from sb3_double_dueling.config.names import import_object, parameters
 from sb3_double_dueling.config.parsing import as_meant, kinds_of
 from sb3_double_dueling.experiments.contents import Contents
@@ -64,6 +64,9 @@ class Arm:
         """:param load: Gives the study's config, with another preset or algorithm if either is not None."""
         settings = {key: value for key, value in settings.items() if key not in IGNORED}
         algo, own = _algorithm(settings.pop("algo", None))
+        if isinstance(settings.get("objective"), str | Mapping):  # named as a wrapper is, for the command
+            ((objective, arguments),) = constructors("objective", settings["objective"])
+            settings["objective"] = construct(objective, **arguments)
         is_stock = own is not None and algo is None
         base = load(None if is_stock else settings.pop("preset", None), algo)
         model = own or base.model_class
@@ -132,9 +135,9 @@ class Base:
         return arm
 
     def to_record(self) -> dict[str, Any]:
-        record = describe(
-            {key: getattr(self.config, key) for key in ("env", "algo", "hyperparams", "imports")}
-        )
+        # Not the config's own record, which makes the env: that may need an argument that only arms give.
+        keys = ("env", "algo", "hyperparams", "imports")
+        record = describe({key: getattr(self.config, key) for key in keys})
         # A function's name says nothing about the env that it makes.
         return record | ({} if isinstance(self.env, str | type) else {"env": "a custom env"})
 

@@ -19,8 +19,8 @@ from sb3_double_dueling.config.hyperparams import as_list
 from sb3_double_dueling.config.names import parameters
 from sb3_double_dueling.config.parsing import read_value
 from sb3_double_dueling.experiments.arms import ArmSettings, Base, Env, grid, read_arms
-from sb3_double_dueling.experiments.design import VARIANTS, Cell, Design, looks_up_to
-from sb3_double_dueling.experiments.fingerprint import check_unchanged, fingerprint
+from sb3_double_dueling.experiments.design import MIN_BUDGET, VARIANTS, Cell, Design, looks_up_to
+from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_unchanged, fingerprint
 from sb3_double_dueling.experiments.folder import StudyFolder
 from sb3_double_dueling.experiments.metrics import Metrics
 from sb3_double_dueling.experiments.report.page import write_events, write_report
@@ -30,7 +30,7 @@ from sb3_double_dueling.experiments.runner import execute
 from sb3_double_dueling.experiments.timetable import has_gap
 from sb3_double_dueling.gap.measure import complete_settings
 
-MAX_RUNS, DEFAULT_MAX_SEEDS = 100_000, 40
+MAX_RUNS = 100_000
 
 
 def compare(
@@ -69,7 +69,8 @@ def compare(
         alone. None compares only the swept values.
     :param out: A new or empty folder, or one that holds this same study.
     :param seeds: Run exactly this many seeds, and look at the results once.
-    :param max_seeds: Otherwise look at 5, 10, 20, ... seeds, up to this budget. By default 40.
+    :param max_seeds: Otherwise look at 5, 10, 20, ... seeds, up to this budget. By default enough to
+        find an effect of one standard deviation: 60 for two arms, 40 for the 2x2, and more for more arms.
     :param first_seed: The seeds count from here.
     :param margin: The largest difference in score that does not matter. By default 5% of the score.
     :param descriptive: Run even a study that is too small to reach a verdict.
@@ -100,7 +101,7 @@ def compare(
         raise ValueError("Every run needs new metrics: give the Metrics subclass itself, not an instance.")
     if jobs == 0:
         raise ValueError("jobs must be a number of processes, or -1 for one a core.")
-    looks, first_seed = _looks(seeds, max_seeds), count(0, 10**7).check("first_seed", first_seed)
+    given, first_seed = _looks(seeds, max_seeds), count(0, 10**7).check("first_seed", first_seed)
     margin = None if margin is None else float(real(0).check("margin", margin))
     episodes = None if episodes is None else count(1).check("episodes", episodes)
     variants = read_arms(arms)
@@ -108,7 +109,7 @@ def compare(
     base = Base(env, hyperparams, config_kwargs, steps, is_ablation)
     evaluations = min(count(1).check("evaluations", evaluations), base.steps, episodes or base.steps)
     combinations = list(islice(grid(sweep), MAX_RUNS + 1))
-    if looks[-1] * len(variants) * len(combinations) > MAX_RUNS:
+    if max(given, default=MIN_BUDGET) * len(variants) * len(combinations) > MAX_RUNS:
         raise ValueError(f"A study may have at most {MAX_RUNS:,} runs: use fewer seeds or values.")
 
     cells, firsts = {}, {}
@@ -116,29 +117,21 @@ def compare(
         for variant, settings in variants.items():
             cell, arm = Cell(variant, texts), base.arm(settings, values)
             run = Run(arm, cell.setting, variant, first_seed, evaluations, episodes, metrics, gap_settings)
-            # What the env, a wrapper or the model refuses should be said once, before any run starts.
-            with closing(arm.config.make_env(0)) as trial_env:
-                cell = replace(cell, has_gap=has_gap(run.make_model(trial_env)), config=arm.to_record())
-            arm.config.make_callbacks()
-            cells[cell.arm], firsts[cell.arm] = cell, run
+            cells[cell.arm] = replace(cell, has_gap=_try_out(run), config=arm.to_record())
+            firsts[cell.arm] = run
 
     definition = base.to_record() | {"sweep": ", ".join(sweep or ()) or None, "ablation": is_ablation}
     definition |= dict(episodes=episodes, evaluations=evaluations, first_seed=first_seed)
     definition |= describe({"gap_kwargs": gap_kwargs or {}, "metrics": metrics})
     folder = StudyFolder(out)
-    if not descriptive and not folder.finished():  # to refuse before the folder is made
-        _check(Design([*cells.values()], is_ablation), looks)
+    if not folder.finished():  # to refuse before the folder is made
+        _plan(Design([*cells.values()], is_ablation), given, descriptive)
     with folder.locked():
         design, old = folder.extendable(definition, cells)
-        if not descriptive:
-            _check(design, looks)
-        design = replace(design, margin=margin).with_looks(looks)
+        design, looks = _plan(replace(design, margin=margin), given, descriptive)
         new = {name: fingerprint(run.arm, metrics) for name, run in firsts.items()}
-        if old and not old.keys() & new.keys():  # build an old arm again, to compare the env
-            known = VARIANTS if is_ablation else variants
-            if (cell := design.cells[0]).variant in known and "#" not in cell.swept:
-                values = {key: read_value(text) for key, text in cell.values.items()}
-                new[cell.arm] = fingerprint(base.arm(known[cell.variant], values), metrics)
+        if old and not old.keys() & new.keys():
+            new |= _old_arm_now(design.cells[0], base, VARIANTS if is_ablation else variants, metrics)
         for name in old.keys() & new.keys() or old:
             check_unchanged(old[name], new.get(name), folder.path, resume)
         for name, run in firsts.items():
@@ -148,8 +141,8 @@ def compare(
 
         runner = partial(execute, jobs=jobs, dask=dask, populations=populations)
         wanted, planned = set(firsts), set()
-        early = [look for look in looks[:-1] if look in design.looks or not design.questions]
-        for look in early + looks[-1:]:
+        print(_opening_words(design, looks, len(firsts)), file=sys.stderr)
+        for look in looks:
             # Seed by seed, so that an interrupted study is balanced.
             starts = [run for name, run in firsts.items() if name in wanted]
             runs = [replace(run, seed=first_seed + index) for index in range(look) for run in starts]
@@ -179,25 +172,51 @@ def ablate(
 
 
 def _looks(seeds: int | None, max_seeds: int | None) -> list[int]:
+    """Those that the user asked for, if any."""
     if seeds is None:
-        return looks_up_to(count(1).check("max_seeds", DEFAULT_MAX_SEEDS if max_seeds is None else max_seeds))
+        return [] if max_seeds is None else looks_up_to(count(1).check("max_seeds", max_seeds))
     if max_seeds is not None:
         raise ValueError("Give seeds to run exactly that many, or max_seeds to stop sooner, but not both.")
     return [count(1).check("seeds", seeds)]
 
 
-def _check(design: Design, looks: list[int]) -> None:
-    """Refuse looks that could not reach a verdict, whatever the scores."""
+def _try_out(run: Run) -> bool:
+    """Whether the run's model has a gap. What it or its env refuses is said once, before any run starts."""
+    run.config.make_callbacks()
+    with closing(run.config.make_env(0)) as env:
+        return has_gap(run.make_model(env))
+
+
+def _plan(design: Design, given: list[int], descriptive: bool) -> tuple[Design, list[int]]:
+    """The design with this call's looks, and those looks. Ones that cannot reach a verdict are refused."""
+    *early, last = given or looks_up_to(min(design.budget(), MAX_RUNS // len(design.cells)))
+    planned = design.with_looks([*early, last])
+    if descriptive or planned.can_decide(last):
+        return planned, [look for look in early if look in planned.looks or not design.questions] + [last]
     remedy = "or add --descriptive (descriptive=True) for a report without verdicts"
     if not design.questions:
         raise ValueError(f"There is nothing to compare: give two arms or two swept values, {remedy}.")
-    if not design.with_looks(looks).can_decide(looks[-1]):
-        tried = range(looks[-1] + 1, MAX_RUNS)
-        enough = next(seeds for seeds in tried if design.with_looks([seeds]).can_decide(seeds))
-        raise ValueError(
-            f"With {looks[-1]} seeds, luck could explain any outcome of this study. Use at least {enough}, "
-            f"leave seeds out to add them until there is a verdict, {remedy}."
-        )
+    enough = next(more for more in range(last + 1, MAX_RUNS) if design.with_looks([more]).can_decide(more))
+    raise ValueError(
+        f"With {last} seeds, luck could explain any outcome of this study. Use at least {enough}, "
+        f"leave seeds out to add them until there is a verdict, {remedy}."
+    )
+
+
+def _old_arm_now(
+    cell: Cell, base: Base, variants: Mapping[str, Mapping], metrics: Callable[[], Metrics] | None
+) -> dict[str, Fingerprint]:
+    """For a call that repeats none of the folder's arms: one of them built again, if it can be."""
+    if cell.variant not in variants or "#" in cell.swept:
+        return {}
+    values = {key: read_value(text) for key, text in cell.values.items()}
+    return {cell.arm: fingerprint(base.arm(variants[cell.variant], values), metrics)}
+
+
+def _opening_words(design: Design, looks: list[int], arms: int) -> str:
+    if not design.can_decide(looks[-1]):
+        return "This study is too small for a verdict, so it only describes the scores."
+    return f"Looking for a verdict at {', '.join(map(str, looks))} seeds: at most {arms * looks[-1]:,} runs."
 
 
 def _complete(folder: StudyFolder, runs: list[Run], look: int, runner: Callable, bar: bool) -> None:

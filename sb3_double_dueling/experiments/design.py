@@ -4,21 +4,26 @@ The shares are fixed before the runs and add up to ``FALSE_CLAIM_RATE``, so by B
 intervals of all looks hold together, whenever the study stops.
 """
 
-from collections import Counter
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_double_dueling.experiments.statistics import Effect, can_show, difference, finite
+from sb3_double_dueling.experiments.statistics import Effect, can_show, difference, finite, reach
 
 FALSE_CLAIM_RATE = 0.05
 #: For the main questions and for the others. The rest is kept for looks that later calls add.
 MAIN_ALPHA, SIDE_ALPHA = 0.035, 0.005
-FIRST_LOOK = 5
+#: Every interval allows for this skewness, which is an exponential's. It is not estimated from the runs,
+#: because the samples that mislead are those that missed the rare scores, and they look symmetric.
+SKEWNESS = 2.0
+FIRST_LOOK, MIN_BUDGET = 5, 40
+# The normal's 99% quantile. A budget that finds 99% of effects in normal scores finds 95% in skewed ones.
+_POWER = 2.33
 #: The default margin, as a share of the size of the scores that are compared.
 MARGIN = 0.05
 
@@ -83,12 +88,15 @@ class Question(NamedTuple):
     def is_main(self) -> bool:
         return self.measure == "score" and self.name != "Interaction"
 
+    @property
+    def arms(self) -> list[str]:
+        return [arm for pair in self.pairs for arm in pair]
+
 
 def looks_up_to(seeds: int) -> list[int]:
     """5, 10, 20 and so on, and last ``seeds``."""
-    return [FIRST_LOOK << power for power in range(seeds.bit_length()) if FIRST_LOOK << power < seeds] + [
-        seeds
-    ]
+    doubling = (FIRST_LOOK << power for power in range(seeds.bit_length()))
+    return [look for look in doubling if look < seeds] + [seeds]
 
 
 @dataclass(frozen=True)
@@ -130,19 +138,37 @@ class Design:
         return dict(sorted((seeds, share) for plan in self.plans for seeds, share in plan if share))
 
     @cached_property
-    def _counts(self) -> Counter[bool]:
-        return Counter(question.is_main for question in self.questions)
+    def main(self) -> list[Question]:
+        """The questions that get most of the error rate, and for which seeds are added."""
+        return [question for question in self.questions if question.is_main]
 
-    def _alpha(self, question: Question, share: float) -> float:
-        return share * (MAIN_ALPHA if question.is_main else SIDE_ALPHA) / self._counts[question.is_main]
+    def alpha(self, is_main: bool, share: float) -> float:
+        """One question's error rate at a look that has this share."""
+        if is_main:
+            return share * MAIN_ALPHA / len(self.main)
+        return share * SIDE_ALPHA / (len(self.questions) - len(self.main))
 
     def _answerable(self, seeds: int, share: float) -> list[bool]:
-        main = [question for question in self.questions if question.is_main]
-        return [can_show([(seeds, seeds)] * len(each.pairs), self._alpha(each, share)) for each in main]
+        return [can_show([(seeds, seeds)] * len(each.pairs), self.alpha(True, share)) for each in self.main]
 
     def can_decide(self, seeds: int) -> bool:
-        """Whether the look at this many seeds could decide every main question."""
-        return seeds in self.looks and all(self._answerable(seeds, self.looks[seeds]))
+        """Whether there are main questions, and the look at this many seeds could decide each."""
+        return bool(self.main) and seeds in self.looks and all(self._answerable(seeds, self.looks[seeds]))
+
+    def budget(self) -> int:
+        """The seeds, in tens, that find an effect of one standard deviation in each main question.
+
+        A study that has begun keeps its own, since a look that is added later gets little of the error rate.
+        """
+        if (planned := max(self.looks, default=0)) >= MIN_BUDGET or not self.main:
+            return max(planned, MIN_BUDGET)
+        pairs = min(len(question.pairs) for question in self.main)
+
+        def is_enough(seeds: int) -> bool:
+            alpha = self.alpha(True, self.with_looks(looks_up_to(seeds)).looks.get(seeds, 0))
+            return math.sqrt(seeds * pairs / 2) >= reach(alpha, seeds - 1, SKEWNESS, seeds * pairs) + _POWER
+
+        return next(filter(is_enough, count(MIN_BUDGET, 10)))
 
     def with_looks(self, wanted: Sequence[int]) -> "Design":
         """This design with those looks that it lacks, unless they could decide nothing.
@@ -159,11 +185,11 @@ class Design:
 
     def answer(self, question: Question, samples: Samples) -> Effect:
         """The effect at the last look that its arms have reached. Before the first, it only describes."""
-        tried = min(len(samples[arm]) for pair in question.pairs for arm in pair)
+        tried = min(len(samples[arm]) for arm in question.arms)
         look = max((seeds for seeds in self.looks if seeds <= tried), default=None)
         pairs = [(samples[first][:look], samples[second][:look]) for first, second in question.pairs]
-        alpha = self._alpha(question, self.looks[look]) if look else FALSE_CLAIM_RATE
-        effect = difference(pairs, alpha, question.name == "Interaction")
+        alpha = self.alpha(question.is_main, self.looks[look]) if look else FALSE_CLAIM_RATE
+        effect = difference(pairs, alpha, question.name == "Interaction", SKEWNESS)
         margin = self.margin if question.is_main else 0.0
         if margin is None:
             means = [finite(cell).mean() for pair in pairs for cell in pair] if effect.seeds else [0]
@@ -171,11 +197,15 @@ class Design:
         return replace(effect, testable=effect.testable and look is not None, margin=margin)
 
     def open_arms(self, scores: Samples, seeds: int) -> set[str]:
-        """The arms of the main questions that this many seeds left open. Arms that only fail need no more."""
+        """The arms of the main questions that this many seeds left open.
+
+        More seeds cannot help a question if one of its arms only fails, or has stopped running.
+        """
         seen = {arm: values[:seeds] for arm, values in scores.items()}
-        main = [(question, self.answer(question, seen)) for question in self.questions if question.is_main]
-        still_open = [question for question, effect in main if effect.seeds and not effect.decided]
-        return {arm for question in still_open for pair in question.pairs for arm in pair}
+        asked = [each for each in self.main if all(len(seen[arm]) == seeds for arm in each.arms)]
+        answers = [(question, self.answer(question, seen)) for question in asked]
+        still_open = [question for question, effect in answers if effect.seeds and not effect.decided]
+        return {arm for question in still_open for arm in question.arms}
 
 
 def _versus(setting: str, measure: str, levels: Mapping[str, Mapping[str, str]]) -> Iterator[Question]:

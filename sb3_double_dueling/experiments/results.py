@@ -11,11 +11,12 @@ import pandas as pd
 
 from sb3_double_dueling.experiments.design import LABELS, Cell, Question
 from sb3_double_dueling.experiments.folder import StudyFolder, run_name, write_text
-from sb3_double_dueling.experiments.statistics import Effect, bootstrap, improvement, interquartile_mean
+from sb3_double_dueling.experiments.statistics import Effect, improvement, iqm_interval
 
 KEYS = ["setting", "variant", "seed"]
 _TEXTS = ("setting", "variant", "arm", "metric", "effect")
 _LAST = 3
+Answer = tuple[Question, Effect]
 
 
 class Results:
@@ -83,14 +84,14 @@ class Results:
     def scores(self) -> pd.DataFrame:
         """A row for each arm, best first: its seeds, mean score, and IQM with a 95% bootstrap interval."""
         rows = [
-            (arm, len(values), values.mean(), *bootstrap(interquartile_mean, values))
+            (arm, len(values), values.mean(), *iqm_interval(values))
             for arm, values in (self.runs.groupby("arm", sort=False)["score"] if self.records else ())
         ]
         table = pd.DataFrame(rows, columns=["arm", "seeds", "score", "iqm", "iqm_low", "iqm_high"])
         return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
 
     @cached_property
-    def answers(self) -> list[tuple[Question, Effect]]:
+    def answers(self) -> list[Answer]:
         """Each question that has runs on both sides, with its effect."""
         samples = {measure: self.by_seed(measure) for measure in ("score", "mean_gap")}
         found = [(each, self.design.answer(each, samples[each.measure])) for each in self.design.questions]
@@ -113,8 +114,8 @@ class Results:
         scores, found = self.by_seed("score"), {}
         for question, _ in self.answers:
             if question.is_main:
-                samples = [scores[arm] for pair in question.pairs for arm in pair]
-                found[question.setting, question.name] = bootstrap(improvement, *samples)
+                pairs = [(scores[one], scores[other]) for one, other in question.pairs]
+                found[question.setting, question.name] = improvement(pairs)
         return found
 
     @cached_property
@@ -141,6 +142,11 @@ class Results:
             | {"estimate": effect.estimate, "low": effect.low, "high": effect.high}
             | {"confidence": 1 - effect.alpha, "sign": effect.sign, "negligible": effect.negligible}
             | {"margin": effect.margin, "seeds": effect.seeds, "paired": effect.paired}
+            | {
+                "improvement": self.improvements[question.setting, question.name][0]
+                if question.is_main
+                else None
+            }
             for question, effect in self.answers
         )
         tables = {name: getattr(self, name) for name in ("scores", "runs", "evaluations", "metrics")}
@@ -152,8 +158,8 @@ class Results:
 
 def _as_text(cell: str) -> str:
     """Keep a spreadsheet from running a cell as a formula."""
-    is_number = np.isfinite(pd.to_numeric(cell, errors="coerce"))
-    return f"'{cell}" if cell.lstrip(" ").startswith(tuple("=+-@\t\r")) and not is_number else cell
+    is_formula = cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
+    return f"'{cell}" if is_formula and not np.isfinite(pd.to_numeric(cell, errors="coerce")) else cell
 
 
 def _keys(record: dict[str, Any]) -> dict[str, Any]:

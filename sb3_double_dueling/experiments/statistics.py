@@ -1,7 +1,7 @@
 """Intervals over seeds that keep their error rate with few runs and scores that are far from normal."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -72,28 +72,44 @@ def finite(values: ArrayLike) -> np.ndarray:
 
 def interquartile_mean(values: ArrayLike) -> float:
     """The mean without the lowest and highest quarter (Agarwal et al. 2021)."""
-    values = np.sort(finite(values))
-    cut = len(values) // 4
-    return float(values[cut : len(values) - cut].mean()) if len(values) else np.nan
+    return float(_trimmed_mean(values)) if len(values := finite(values)) else np.nan
 
 
-def improvement(*samples: np.ndarray) -> float:
-    """The chance that a run of the first sample beats one of the second, ties counting half (ibid.).
+def _trimmed_mean(values: np.ndarray) -> np.ndarray:
+    # Not scipy.stats.trim_mean, whose import would slow the start of every study and worker.
+    cut = values.shape[-1] // 4
+    return np.sort(values)[..., cut : values.shape[-1] - cut].mean(axis=-1)
 
-    Further pairs of samples are averaged in.
+
+def iqm_interval(values: ArrayLike) -> tuple[float, float, float]:
+    """The interquartile mean, and the ends of its 95% bootstrap interval."""
+    if len(values := finite(values)) < 2:
+        return interquartile_mean(values), np.nan, np.nan
+    draws = np.random.default_rng(0).choice(values, (_RESAMPLES, len(values)))
+    low, high = np.quantile(_trimmed_mean(draws), [0.025, 0.975])
+    return interquartile_mean(values), float(low), float(high)
+
+
+def improvement(pairs: Pairs) -> tuple[float, float, float]:
+    """The chance that a run of a pair's first sample beats one of its second, ties counting half (ibid.).
+
+    It is averaged over the pairs, and comes with the ends of its 95% bootstrap interval.
     """
-    pairs = zip(samples[::2], samples[1::2], strict=True)
-    return float(np.mean([np.sign(np.subtract.outer(one, other)).mean() for one, other in pairs]) + 1) / 2
+    chances, draws, has_spread = [], [], True
+    for index, (one, other) in enumerate((finite(one), finite(other)) for one, other in pairs):
+        wins = (np.sign(np.subtract.outer(one, other)) + 1) / 2
+        chances.append(wins.mean())
+        resampled = _resamples(len(one), 2 * index) @ wins * _resamples(len(other), 2 * index + 1)
+        draws.append(resampled.sum(axis=1))
+        has_spread &= min(wins.shape) > 1
+    low, high = np.quantile(np.mean(draws, axis=0), [0.025, 0.975]) if has_spread else (np.nan, np.nan)
+    return float(np.mean(chances)), float(low), float(high)
 
 
-def bootstrap(statistic: Callable[..., float], *samples: ArrayLike) -> tuple[float, float, float]:
-    """A statistic of the finite values, and the ends of its 95% percentile interval."""
-    rng, kept = np.random.default_rng(0), [finite(sample) for sample in samples]
-    if (fewest := min(map(len, kept))) < 2:
-        return statistic(*kept) if fewest else np.nan, np.nan, np.nan
-    draws = [rng.choice(sample, (_RESAMPLES, len(sample))) for sample in kept]
-    low, high = np.quantile([*map(statistic, *draws)], [0.025, 0.975])
-    return statistic(*kept), float(low), float(high)
+@lru_cache(maxsize=8)
+def _resamples(size: int, seed: int) -> np.ndarray:
+    """The weight of each value in each bootstrap sample."""
+    return np.random.default_rng(seed).multinomial(size, np.full(size, 1 / size), _RESAMPLES) / size
 
 
 def can_show(sizes: Sequence[tuple[int, int]], alpha: float) -> bool:
@@ -101,13 +117,23 @@ def can_show(sizes: Sequence[tuple[int, int]], alpha: float) -> bool:
     return 2 / math.prod(math.comb(one + other, one) for one, other in sizes) <= alpha
 
 
-def difference(pairs: Pairs, alpha: float, is_interaction: bool = False) -> Effect:
+def reach(alpha: float, freedom: float, skewness: float, size: int) -> float:
+    """How many standard errors a t-interval extends each way, if it allows for skewed values.
+
+    The allowance is the first term of the t statistic's Cornish-Fisher expansion, for a mean of ``size``.
+    """
+    allowance = skewness * (2 * special.ndtri(alpha / 2) ** 2 + 1) / (6 * math.sqrt(size))
+    return float(allowance - special.stdtrit(freedom, alpha / 2))
+
+
+def difference(pairs: Pairs, alpha: float, is_interaction: bool = False, skewness: float = 0.0) -> Effect:
     """The mean of the pairs' differences. Its interval covers a t-interval and a permutation test's.
 
     The first is too narrow when a few runs of a skewed or two-peaked score happen to agree. The second is
     exact for any shape, but only if the arms differ by no more than a shift.
 
     :param is_interaction: Whether to take the second of two differences from the first instead.
+    :param skewness: How skewed, either way, the difference of two runs may be. It widens the t-interval.
     """
     cells = [finite(cell) for pair in pairs for cell in pair]
     sizes = np.array([len(cell) for cell in cells])
@@ -131,8 +157,8 @@ def difference(pairs: Pairs, alpha: float, is_interaction: bool = False) -> Effe
             cells = [cells[0] - own, cells[1], cells[3], cells[2] - own]
         shifts = _shuffles(tuple(map(len, cells))) @ np.concatenate(cells) * (2 if is_interaction else 1)
 
-    # The second term keeps rounding errors in constant scores from counting as an effect.
-    half = special.stdtrit(freedom, 1 - alpha / 2) * error + 1e-12 * np.abs(np.concatenate(cells)).max()
+    half = reach(alpha, freedom, skewness, seeds * len(pairs)) * error
+    half += 1e-12 * np.abs(np.concatenate(cells)).max()  # or rounding errors in constant scores would count
     low, high = estimate - half, estimate + half
     if testable := can_show(sizes.reshape(-1, 2).tolist(), alpha):
         ties = _SHUFFLES - len(shifts)

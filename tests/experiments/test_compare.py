@@ -14,6 +14,7 @@ from sb3_double_dueling.cli import main
 from sb3_double_dueling.experiments import comparison
 from sb3_double_dueling.experiments.metrics import Metrics
 from sb3_double_dueling.experiments.policy_agent import PolicyAgent
+from sb3_double_dueling.experiments.report import page
 
 TINY = {"steps": 8, "evaluations": 1, "jobs": 1, "progress_bar": False}
 TINY |= {"hyperparams": {"learning_starts": 4, "buffer_size": 10, "policy_kwargs": {"net_arch": [4]}}}
@@ -64,6 +65,7 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(comparison, "execute", execute)
     monkeypatch.setattr(comparison, "write_events", lambda *_: None)
+    monkeypatch.setattr(comparison, "fingerprint", lambda *_: {"trial": ["a"], "parts": {}, "unreadable": []})
     return found
 
 
@@ -71,8 +73,9 @@ def paying(**pays):
     return {name: {"env_kwargs.pay": pay} for name, pay in pays.items()}
 
 
-def test_a_clear_difference_stops_at_the_first_look(study, batches):
+def test_a_clear_difference_stops_at_the_first_look(study, batches, capsys):
     results = study(paying(a=0, b=100), first_seed=1000)
+    assert "at 5, 10, 20, 40, 60 seeds: at most 120 runs" in capsys.readouterr().err
     assert [(run.variant, run.seed) for run in batches[0]] == [
         (a, s) for s in range(1000, 1005) for a in "ab"
     ]
@@ -87,6 +90,18 @@ def test_only_the_arms_of_open_questions_get_more_seeds_and_a_second_call_adds_n
     assert results.runs["arm"].value_counts().to_dict() == {"a": 40, "b": 40, "c": 10}
     found = {name: (e.sign, e.negligible, e.seeds) for name, e in results.effects["", "score"].items()}
     assert found == {"a vs b": (0, True, 40), "a vs c": (1, False, 10), "b vs c": (1, False, 10)}
+
+
+def test_an_open_question_gets_the_default_budget_which_a_new_arm_does_not_change(study, batches):
+    for count in (2, 3):
+        arms = {str(luck): {"env_kwargs.luck": luck} for luck in range(count)}
+        results = study(arms)
+        assert results.scores["seeds"].tolist() == [60] * len(arms) and len(results.design.plans) == 1
+
+
+def test_a_new_arm_gets_no_seeds_that_the_absent_arms_could_not_match(study, batches):
+    study(paying(a=0, b=100))
+    assert study(paying(c=0), resume=True).runs["arm"].value_counts().to_dict() == {"a": 5, "b": 5, "c": 10}
 
 
 def test_the_budget_ends_an_open_question_and_a_margin_can_close_it(study, batches):
@@ -106,8 +121,9 @@ def test_an_arm_that_always_fails_gets_no_more_seeds(study, batches):
     assert len(batches) == 1 and len(results.failures) == 5 and not results.effects["", "score"]
 
 
-def test_a_study_with_no_question_stops_at_the_first_look(study, batches):
+def test_a_study_with_no_question_stops_at_the_first_look(study, batches, capsys):
     assert len(study({"a": {}}, descriptive=True).runs) == 5
+    assert "too small for a verdict" in capsys.readouterr().err
 
 
 def test_a_grid_compares_the_values_of_each_key(study, batches):
@@ -126,9 +142,9 @@ class Mine(DoubleDuelingDQN):
 
 
 class Counting(td.Objective):
-    def __init__(self):
+    def __init__(self, calls=0):
         super().__init__()
-        self.calls = 0
+        self.calls = calls
 
     def target(self, q, batch):
         self.calls += 1
@@ -150,6 +166,7 @@ def test_every_kind_of_arm_is_built_as_given_and_meets_the_same_episodes(study, 
         "quantiles": {"algo": "ddqrdqn"},
         "subclass": {"algo": Mine, "mark": 3},
         "objective": (objective := Counting()),
+        "named": {"objective": {f"{__name__}.Counting": {"calls": 1000}}},
         "dqn": {"algo": DQN, "buffer_size": 10},
         "ppo": {"algo": PPO, "normalize": True, "policy_kwargs.activation_fn": "nn.ELU", **ROLLOUT},
         "a2c": A2C,
@@ -170,6 +187,7 @@ def test_every_kind_of_arm_is_built_as_given_and_meets_the_same_episodes(study, 
         4,
     )
     assert model["objective"].objective.calls > objective.calls == 0
+    assert model["named"].objective.calls > 1000
     assert (type(model["dqn"]), model["dqn"].learning_starts) == (DQN, 100)
     assert model["ppo"].policy.activation_fn is torch.nn.ELU and isinstance(model["ppo"].env, VecNormalize)
 
@@ -220,6 +238,7 @@ def test_an_arm_that_changed_under_its_name_is_refused_and_a_new_one_is_added(st
         ({"a": "nowhere.yml"}, {}, "neither a file nor a preset"),
         ({"a": {"gama": 0.9}}, {}, "Did you mean 'gamma'"),
         ({"a": {"algo": "PP0"}}, {}, "Did you mean 'PPO'"),
+        ({"a": {"objective": "nowhere.CQL"}}, {}, "nowhere"),
         ({"a": dict}, {}, "class of an SB3 algorithm"),
         ({"a": {"algo": PPO, "double": True}}, {}, "Unknown setting of PPO"),
         ({"a": {"algo": PPO, "batch_size": 1}}, {}, "Cannot make .*PPO"),
@@ -233,7 +252,8 @@ def test_bad_input_is_refused_before_anything_is_written(study, tmp_path, arms, 
     assert not (tmp_path / "study").exists()
 
 
-def test_the_command(tmp_path, capsys):
+def test_the_command(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(page, "_image", lambda *_: "")  # drawing would take most of the time
     command = f"compare MaxBiasMDP-v0 --out {tmp_path} --steps 8 --evaluations 1 --jobs 1 --seeds 1".split()
     arms = ["--arm", "ppo", "n_steps=4", "batch_size=4", "--arm", "sb3", "--arm", "my arm", "gamma=0.5"]
     assert main([*command, *arms]) == 2 and "--descriptive" in capsys.readouterr().err
@@ -242,3 +262,5 @@ def test_the_command(tmp_path, capsys):
     assert printed.startswith("Arm ") and "ppo vs my arm: indistinguishable" in printed
     assert "stable_baselines3.ppo.ppo.PPO" in (tmp_path / "report.html").read_text()
     assert main([*command, "--arm", "gamma=0.5"]) == 2 and "a name of its own" in capsys.readouterr().err
+    assert main([*command, "--arm", "ours", "--arm", "PP0"]) == 2
+    assert "'ours' and 'PP0' have the same settings" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+from functools import cache
 from itertools import combinations, product
 
 import numpy as np
@@ -7,11 +8,12 @@ from scipy import stats
 from benchmarks import verdicts
 from sb3_double_dueling.experiments.design import VARIANTS, Cell, Design, looks_up_to
 from sb3_double_dueling.experiments.statistics import (
-    bootstrap,
     difference,
     improvement,
     interquartile_mean,
+    iqm_interval,
     mean_interval,
+    reach,
 )
 
 # Each gives (variants, seeds) scores whose mean is the same for every variant.
@@ -32,10 +34,16 @@ def effects(scores, variants=tuple(VARIANTS)):
     return {each.name: design.answer(each, samples) for each in design.questions if each.measure == "score"}
 
 
+@cache
+def one_look(seeds, variants, settings):
+    cells = [Cell(name, {"x": str(x)} if settings > 1 else {}) for x in range(settings) for name in variants]
+    return Design(cells, is_ablation=True).with_looks([seeds])
+
+
 def claims_any(rng, draw, seeds, variants=tuple(VARIANTS), settings=1):
     """As in a report: the score with its interaction, and the gap, at each setting."""
-    cells = [Cell(name, {"x": str(x)} if settings > 1 else {}) for x in range(settings) for name in variants]
-    design, arms = Design(cells, is_ablation=True).with_looks([seeds]), [cell.arm for cell in cells]
+    design = one_look(seeds, variants, settings)
+    arms = [cell.arm for cell in design.cells]
     samples = {
         key: dict(zip(arms, draw(rng, (len(arms), seeds)), strict=True)) for key in ("score", "mean_gap")
     }
@@ -84,7 +92,7 @@ def test_large_effects_that_merely_add_up_are_found_and_show_no_interaction():
 
 def test_the_interval_is_the_wider_of_welchs_and_the_permutation_tests():
     off, on = np.array([1.0, 2, 3, 4, 30]), np.array([8.0, 9, 11, 40, 41])
-    effect = effects([off, on], ("dqn", "double"))["Double"]
+    effect = difference([(on, off)], 0.035)
 
     def p_value(shift):
         values = np.concatenate([on - shift, off])
@@ -152,17 +160,59 @@ def test_a_grid_asks_about_each_keys_values_over_the_other_key():
     ]
 
 
-@pytest.mark.parametrize("scores", ["normal", "skewed", "two peaks", "spreads 1:10"])
+@pytest.mark.parametrize("scores", ["normal", "skewed", "two peaks", "spreads 1:10", "skewed, 1:3"])
 def test_looking_again_and_again_keeps_the_error_rate_and_finds_one_standard_deviation(scores):
     # `python -m benchmarks.verdicts` has the studies to tell 5% from 6%. These bounds leave room for chance.
-    assert verdicts.false_claims("2 arms", verdicts.SCORES[scores], 200) <= 0.07
-    assert verdicts.power("2 arms", verdicts.SCORES[scores], 100) >= 0.9
+    assert verdicts.false_claims("2 arms", verdicts.SCORES[scores], 800) <= 0.06
+    assert verdicts.power("2 arms", verdicts.SCORES[scores], 100) >= 0.92
 
 
-def test_the_probability_of_improvement_is_mann_whitneys():
-    one, other = np.random.default_rng(0).integers(5, size=(2, 12))
-    chance, low, high = bootstrap(improvement, one, [*other, np.nan])
-    assert chance == pytest.approx(stats.mannwhitneyu(one, other).statistic / 144) and low < chance < high
+@pytest.mark.parametrize("name", ["2 arms", "2x2"])
+def test_the_simulation_skips_no_study_that_makes_a_claim(name):
+    scores, gaps = (verdicts.drawn(name, verdicts.SCORES["skewed, 1:3"], 60, seed) for seed in (0, 1))
+    scores[:, 1] += 0.3
+    claims = np.array([verdicts.claims(name, *each) for each in zip(scores, gaps, strict=True)])
+    suspects = verdicts.might_claim(name, scores, gaps)
+    assert claims.sum() >= 5 and suspects[claims].all() and not suspects.all()
+
+
+def test_the_allowance_for_skew_gives_an_exponentials_long_tail_its_stated_rate():
+    values = np.random.default_rng(0).exponential(size=(40_000, 20))
+    t = (1 - values.mean(axis=1)) / stats.sem(values, axis=1)
+    assert reach(0.05, 19, 0, 20) == pytest.approx(stats.t.ppf(0.975, 19))
+    assert np.mean(t > reach(0.05, 19, 0, 20)) > 0.07
+    assert np.mean(t > reach(0.05, 19, 2, 20)) == pytest.approx(0.025, abs=0.015)
+
+
+def test_a_plainly_large_difference_is_decided_at_five_seeds():
+    scores = np.random.default_rng(0).normal([[9881], [-7330]], 2000, (50, 2, 60))
+    assert {(effect.sign, effect.seeds) for effect in verdicts.first_effects("2 arms", scores)} == {(1, 5)}
+
+
+def test_the_budget_grows_with_the_questions_but_not_once_a_study_has_begun():
+    designs = [Design([*map(Cell, "abcdefghij"[:arms])]) for arms in (1, 2, 3, 4, 10)]
+    assert [design.budget() for design in designs] == [40, 60, 70, 80, 100]
+    assert Design([*map(Cell, VARIANTS)], is_ablation=True).budget() == 40
+    assert designs[3].with_looks(looks_up_to(60)).budget() == 60
+    assert designs[1].with_looks([5]).budget() == 80  # the later looks have an eighth of the error rate
+
+
+def test_the_probability_of_improvement_is_mann_whitneys_and_the_iqm_a_trimmed_mean():
+    def chance(one, other, axis=0):
+        return stats.mannwhitneyu(one, other, axis=axis, method="asymptotic").statistic / 144
+
+    def iqm(values, axis=0):
+        return stats.trim_mean(values, 0.25, axis)
+
+    def with_interval(statistic, *samples):
+        found = stats.bootstrap(samples, statistic, n_resamples=2000, method="percentile", rng=0)
+        return pytest.approx((statistic(*samples), *found.confidence_interval), abs=0.03)
+
+    one, other = np.random.default_rng(0).integers(5, size=(2, 12)) / 4
+    assert improvement([(one, np.append(other, np.nan))]) == with_interval(chance, one, other)
+    assert iqm_interval([*one, np.inf]) == with_interval(iqm, one)
+    assert improvement([(one, other), (one + 9, other)])[0] == pytest.approx((chance(one, other) + 1) / 2)
+    assert np.isnan([improvement([(one[:1], other)])[1], iqm_interval([1])[1]]).all()
 
 
 def test_one_seed_gives_an_estimate_and_no_claim():
