@@ -16,6 +16,7 @@ from stable_baselines3.common import base_class
 from sb3_double_dueling import ablate
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.experiments.metrics import Metrics
+from sb3_double_dueling.experiments.report import figures
 
 SMALL = {"learning_starts": 20, "policy_kwargs": {"net_arch": [8]}, "compile": False}
 TINY = {
@@ -30,8 +31,13 @@ TINY = {
 }
 
 
+def undrawn():
+    """The figures would take most of the time."""
+    return patch.multiple(figures, overview=lambda *_: (), training=lambda *_: ())
+
+
 def study(out, env="MaxBiasMDP-v0", **changes):
-    with patch("matplotlib.figure.Figure.savefig"):  # drawing would take most of the time
+    with undrawn():
         return ablate(env, out, **TINY | changes)
 
 
@@ -69,14 +75,12 @@ class Steady(gym.Env):
 class Mishap(Metrics):
     """Fails or kills the last run, while a file exists."""
 
-    def __init__(self, flag, kill=False, once=False):
+    def __init__(self, flag, kill=False):
         super().__init__()
-        self.flag, self.kill, self.once = flag, kill, once
+        self.flag, self.kill = flag, kill
 
     def _on_step(self):
         if self.model.seed == 1 and self.model.double and self.num_timesteps == 30 and self.flag.exists():
-            if self.once:
-                self.flag.unlink()
             if self.kill:
                 os.kill(os.getpid(), 9)
             raise RuntimeError("the simulator <b>broke</b>")
@@ -156,16 +160,15 @@ def test_workers_give_the_same_results_and_survive_a_crash(tmp_path, reference):
     pd.testing.assert_frame_equal(results.evaluations, expected, check_exact=True)
 
 
-def test_a_dask_cluster_gives_the_same_results_though_a_worker_is_killed(tmp_path, reference, monkeypatch):
+def cluster(**options):
     distributed = pytest.importorskip("distributed")
-    (flag := tmp_path / "flag").touch()
-    options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(**options, scheduler_kwargs={"dashboard": False}) as cluster:
-        # The folder is relative to a directory that the workers are not in.
-        monkeypatch.chdir(tmp_path)
-        mishap = partial(Mishap, flag, kill=True, once=True)
-        results = study("out", dask=cluster.scheduler_address, metrics=mishap)
-    assert not flag.exists() and not results.failures
+    options |= {"n_workers": 1, "host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
+    return distributed.LocalCluster(**options, scheduler_kwargs={"dashboard": False})
+
+
+def test_a_dask_worker_with_threads_gives_the_same_results(tmp_path, reference):
+    with cluster(threads_per_worker=2, processes=False) as threads:
+        results = study(tmp_path, dask=threads.scheduler_address, metrics=Witness)
     pd.testing.assert_frame_equal(results.evaluations, reference.evaluations, check_exact=True)
 
 
@@ -184,14 +187,12 @@ class Roll(Metrics):
             os.kill(os.getpid(), 9)
 
 
-def test_dask_repeats_only_the_run_that_a_dead_worker_was_on(tmp_path):
-    distributed = pytest.importorskip("distributed")
-    options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(**options, scheduler_kwargs={"dashboard": False}) as cluster:
-        results = study(
-            tmp_path / "out", dask=cluster.scheduler_address, metrics=partial(Roll, tmp_path / "roll")
-        )
-    assert (len(results.runs), len((tmp_path / "roll").read_text().splitlines())) == (4, 5)
+def test_dask_repeats_only_the_run_that_a_dead_worker_was_on(tmp_path, reference, monkeypatch):
+    with cluster(threads_per_worker=1) as process:
+        monkeypatch.chdir(tmp_path)  # the folder is relative to a directory that the worker is not in
+        results = study("out", dask=process.scheduler_address, metrics=partial(Roll, tmp_path / "roll"))
+    assert not results.failures and len((tmp_path / "roll").read_text().splitlines()) == 5
+    pd.testing.assert_frame_equal(results.evaluations, reference.evaluations, check_exact=True)
 
 
 def test_a_running_study_holds_its_folder_until_it_is_killed_and_its_workers_end_with_it(tmp_path, capsys):
@@ -213,7 +214,8 @@ def test_a_running_study_holds_its_folder_until_it_is_killed_and_its_workers_end
         for each in (process, *workers):
             if each.is_running():
                 each.kill()
-    assert main(short) == 0
+    with undrawn():
+        assert main(short) == 0
 
 
 class Seeded(gym.Wrapper):

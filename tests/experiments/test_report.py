@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,9 +11,23 @@ import pytest
 
 from sb3_double_dueling.experiments.design import VARIANTS, Cell, Design
 from sb3_double_dueling.experiments.folder import StudyFolder, run_name
+from sb3_double_dueling.experiments.report import figures
 from sb3_double_dueling.experiments.report.page import write_report
 from sb3_double_dueling.experiments.report.verdict import findings, overestimation, summary
 from sb3_double_dueling.experiments.results import Results
+
+PAGE = "sb3_double_dueling.experiments.report.page"
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Saving the figures takes most of a report's time."""
+    monkeypatch.setattr(f"{PAGE}._image", lambda *_: "")
+
+
+@pytest.fixture
+def svg_only(monkeypatch):
+    monkeypatch.setattr(f"{PAGE}._UNDATED", {"svg": {}})
 
 
 def made_up(path, scores, gaps=None, settings=("",), seeds=5, env="Toy-v0"):
@@ -62,7 +77,8 @@ def test_the_page_opens_with_the_scores_and_verdicts_and_stands_alone(tmp_path):
     assert (tmp_path / "figures" / "iqm.pdf").read_bytes().startswith(b"%PDF")
     assert "Probability of improvement" in (tmp_path / "figures" / "improvement.svg").read_text()
     assert pd.read_csv(tmp_path / "scores.csv")["iqm"].tolist() == pytest.approx([14, 11, 10, 7])
-    assert [chance for chance, *_ in results.improvements.values()] == [1, 0]
+    assert pd.read_csv(tmp_path / "effects.csv")["improvement"].dropna().tolist() == [1, 0]
+    assert "within 5% of the score" in " ".join(page.split())
     assert "1,234" in page and "2.0 and 2.1" in page
     assert all(link.startswith("data:") for link in re.findall('(?:src|href)="(.*?)"', page))
 
@@ -81,7 +97,54 @@ def test_too_few_seeds_are_said_to_be_so(tmp_path, seeds, advice):
 def test_the_terminal_leads_with_the_scores_and_the_better_value_of_a_sweep(tmp_path):
     lines = summary(made_up(tmp_path, {"low": -7330, "high": 9881})).splitlines()
     assert [line.split()[:2] for line in lines[1:3]] == [["high", "9,881"], ["low", "-7,330"]]
-    assert lines[4].startswith("low vs high: high is better. The first minus the second is -17,211 (96.5%")
+    assert lines[4].startswith(
+        "low vs high: high is better. Its score is higher by 17,211 (96.5% interval: +17,"
+    )
+
+
+def test_many_arms_are_first_compared_with_the_best(tmp_path, undrawn):
+    results = made_up(tmp_path, {f"arm{n}": n % 10 + n / 100 for n in range(14)}, seeds=12)
+    lines = [line for line in summary(results).splitlines() if " vs " in line]
+    assert len(lines) == 13 and all(
+        "arm9 is better" in line and "(99.962% interval" in line for line in lines
+    )
+    assert "also has 78 verdicts" in summary(results)
+    shown, folded = write_report(results).read_text().split("</details>")[0].split("<details>")
+    assert (shown.count(" is better."), folded.count("<strong>")) == (13, 78)
+    assert {*results.cells} - {*figures.groups(results)[""]} == {"arm0", "arm10"}
+
+
+def test_questions_that_a_failing_arm_leaves_unanswered_are_named(tmp_path):
+    made_up(tmp_path, {"a": 1, "b": 2, "c": 3})
+    for path in tmp_path.glob("runs/c_*"):
+        path.unlink()
+        StudyFolder(tmp_path).save_outcome(path.stem, "Traceback\nRuntimeError: broke")
+    text = summary(Results(tmp_path))
+    assert "a vs b: b is better" in text and "without a verdict: 2. They need a score from c." in text
+    assert "Run c_seed0 and 4 more failed: RuntimeError: broke" in text
+
+
+@pytest.mark.parametrize("asked, warns", [(50, True), (100, False)])
+def test_only_steps_beyond_those_asked_for_get_a_warning(tmp_path, asked, warns):
+    results = made_up(tmp_path, {"a": 1, "b": 2})
+    results.runs.loc[results.runs["arm"] == "b", "steps"] = 100
+    results.cells["b"] = replace(results.cells["b"], config={"n_timesteps": asked})
+    assert ("finishes its last rollout" in summary(results)) == warns
+
+
+@pytest.mark.parametrize("later, warns", [(10, True), (4, False)])
+def test_only_looks_beyond_the_planned_ones_get_a_warning(tmp_path, later, warns):
+    results = made_up(tmp_path, dict.fromkeys(VARIANTS, 1))
+    results.design = results.design.with_looks([later])
+    assert len(results.design.plans) == 2 and ("Seeds were added" in summary(results)) == warns
+
+
+def test_long_names_that_differ_in_the_middle_can_be_told_apart_in_figures(tmp_path):
+    names = [f"learning_rate={rate}, policy_kwargs.net_arch=[256, 256]" for rate in (0.001, 0.003)]
+    results = made_up(tmp_path, dict.fromkeys(names, 1), seeds=1)
+    ticks = next(figures.overview(results))[1].axes[0].get_yticklabels()
+    legend = next(figures.training(results, ""))[1].legends[0].get_texts()
+    assert [text.get_text().replace("\n", " ") for text in [*ticks, *legend]] == names * 2
 
 
 @pytest.mark.parametrize(
@@ -92,7 +155,7 @@ def test_equal_arms_are_called_so_only_with_enough_seeds(tmp_path, seeds, words)
     assert re.search(words, summary(made_up(tmp_path, {"a": 500, "b": 500}, seeds=seeds)))
 
 
-def test_a_plain_sweep_draws_its_values_together(tmp_path):
+def test_a_plain_sweep_draws_its_values_together(tmp_path, svg_only):
     page = write_report(made_up(tmp_path, {"": 1}, settings=("0.9", "0.99"), seeds=2)).read_text()
     assert "name=0.9 vs name=0.99: indistinguishable" in page
     assert all(f">name={x}<" in (tmp_path / "figures" / "score.svg").read_text() for x in (0.9, 0.99))
@@ -112,7 +175,7 @@ def test_runs_that_cannot_differ_get_a_warning(tmp_path):
     assert "Double's runs equal DQN's" in summary(made_up(tmp_path, {"dqn": 1, "double": 1}))
 
 
-def test_users_text_stays_text(tmp_path):
+def test_users_text_stays_text(tmp_path, svg_only):
     settings = ("=1+2", "<script>$\\x$", "../up", "-1")
     results = made_up(tmp_path / "out", {"dqn": 1}, settings=settings, seeds=1, env="<i>env")
     page = write_report(results).read_text()
@@ -122,7 +185,7 @@ def test_users_text_stays_text(tmp_path):
     assert len(list((results.path / "runs").iterdir())) == 4
 
 
-def test_arms_names_stay_text(tmp_path):
+def test_arms_names_stay_text(tmp_path, svg_only):
     names = ["=cmd()", "</text><script>$\\x$", "../../up", "_hidden", "A", "a"]
     results = made_up(tmp_path / "out", dict.fromkeys(names, 1), seeds=1)
     assert "<script>" not in write_report(results).read_text()
@@ -134,7 +197,7 @@ def test_arms_names_stay_text(tmp_path):
     assert len({path.name.lower() for path in (results.path / "tensorboard").iterdir()}) == len(names)
 
 
-def test_unfinished_unscored_and_damaged_runs_are_named(tmp_path):
+def test_unfinished_unscored_and_damaged_runs_are_named(tmp_path, svg_only):
     made_up(tmp_path, {"dqn": 1, "double": np.nan}, seeds=2)
     (tmp_path / "runs" / "dqn_seed1.json").unlink()
     assert "Unfinished runs: 1." in summary(Results(tmp_path))
@@ -149,7 +212,7 @@ def test_unfinished_unscored_and_damaged_runs_are_named(tmp_path):
 
 
 @pytest.mark.parametrize("gap", [np.nan, np.inf])
-def test_diverged_runs_are_named_and_not_dropped_in_silence(tmp_path, gap):
+def test_diverged_runs_are_named_and_not_dropped_in_silence(tmp_path, gap, svg_only):
     results = made_up(tmp_path, {"dqn": 1, "double": 2}, {"dqn": gap})
     assert "not finite: 5 of DQN." in summary(results)
     assert "not finite: 5 of DQN." in write_report(results).read_text()

@@ -23,7 +23,7 @@ from sb3_double_dueling.experiments.results import Results
 # Names stay text, fonts are those that journals take, and the same runs give the same files.
 _STYLE: dict = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42}
 _STYLE |= {"svg.fonttype": "none", "svg.hashsalt": "report"}
-_UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
 def write_report(results: Results) -> Path:
@@ -82,4 +82,5 @@ def _image(folder: Path, name: str, figure: Figure) -> str:
     for suffix, metadata in _UNDATED.items():
         with atomic_write(f"{stem}.{suffix}") as file:
             figure.savefig(file, format=suffix, metadata=metadata)
+        figure.set_layout_engine(None)  # the first format's layout serves the second
     return "data:image/svg+xml;base64," + base64.b64encode(Path(f"{stem}.svg").read_bytes()).decode()

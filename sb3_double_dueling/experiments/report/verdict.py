@@ -7,11 +7,12 @@ import pandas as pd
 
 from sb3_double_dueling.common.formats import number, with_interval
 from sb3_double_dueling.experiments.design import Question
-from sb3_double_dueling.experiments.results import Results
+from sb3_double_dueling.experiments.results import Answer, Results
 from sb3_double_dueling.experiments.statistics import MIN_SEEDS_FOR_MARGIN, Effect, mean_interval
 
 _SWITCH = {"score": {1: "helps", -1: "hurts"}, "mean_gap": {1: "raises the gap", -1: "lowers the gap"}}
 _WINNER = {"score": "is better", "mean_gap": "has the higher gap"}
+_MOST_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,28 @@ def subject(results: Results, question: Question) -> str:
     return f"{question.name} at {swept}" if swept else question.name
 
 
-def findings(results: Results, measure: str = "score") -> list[Finding]:
-    """The verdict on each question about ``score`` or ``mean_gap``."""
+def ranked(results: Results, measure: str = "score") -> tuple[list[Answer], list[Answer]]:
+    """The answers to show first and, if there are many, the rest: those between arms that are both behind."""
+    answers = [(question, effect) for question, effect in results.answers if question.measure == measure]
+    if len(answers) <= _MOST_SHOWN:
+        return answers, []
+    score, behind = results.scores.set_index("arm")["score"].to_dict(), set()
+    for question in (question for question, _ in answers if question.sides):
+        first_leads = sum(score[one] - score[other] for one, other in question.pairs) >= 0
+        behind.add((question.setting, question.sides[first_leads]))
+    shown: list[Answer] = []
+    rest: list[Answer] = []
+    for question, effect in answers:
+        both_behind = sum((question.setting, side) in behind for side in question.sides) == 2
+        (rest if both_behind else shown).append((question, effect))
+    return shown, rest
+
+
+def findings(results: Results, measure: str = "score", rest: bool = False) -> list[Finding]:
+    """The verdicts on ``score`` or ``mean_gap``: the first part of :func:`ranked`, or the rest."""
     return [
         Finding(subject(results, each), _verdict(each, effect), _detail(each, effect), effect.decided)
-        for each, effect in results.answers
-        if each.measure == measure
+        for each, effect in ranked(results, measure)[rest]
     ]
 
 
@@ -48,18 +65,22 @@ def _verdict(question: Question, effect: Effect) -> str:
 
 
 def _detail(question: Question, effect: Effect) -> str:
-    estimate, measure = number(effect.estimate, "+"), question.measure.replace("_", " ")
+    measure = question.measure.replace("_", " ")
+    estimate, low, high = effect.estimate, effect.low, effect.high
     if question.name == "Interaction":
-        text = f"Together they add {estimate} beyond their separate effects"
+        text = f"Together they add {number(estimate, '+')} beyond their separate effects"
     elif question.sides:
-        text = f"The first minus the second is {estimate}"
+        whose = f"Its {measure}" if effect.sign else f"The {measure} of {question.sides[estimate < 0]}"
+        text = f"{whose} is higher by {number(abs(estimate))}"
+        low, high = (-high, -low) if estimate < 0 else (low, high)
     else:
-        text = f"It changes the {measure} by {estimate}"
+        text = f"It changes the {measure} by {number(estimate, '+')}"
     if effect.seeds < 2:
         return f"{text}, but one seed gives no interval."
-    level = f"{100 * (1 - effect.alpha):.4g}% interval" if effect.testable else "rough interval"
+    digits = max(4, 1 - math.floor(math.log10(effect.alpha)))  # so that it never rounds to 100%
+    level = f"{100 * (1 - effect.alpha):.{digits}g}% interval" if effect.testable else "rough interval"
     seeds = f"{effect.seeds} {'paired ' * effect.paired}seeds"
-    text += f" ({level}: {number(effect.low, '+')} to {number(effect.high, '+')}; {seeds})."
+    text += f" ({level}: {number(low, '+')} to {number(high, '+')}; {seeds})."
     if not effect.testable:
         return f"{text} That is too few for a verdict."
     if question.is_main and max(-effect.low, effect.high) <= effect.margin:
@@ -78,8 +99,9 @@ def scores(results: Results) -> pd.DataFrame:
             "Score": with_interval(*mean_interval(runs["score"])),
         }
         row |= {"IQM": number(iqm), "Seeds": str(len(runs))}
-        for name, sign in {"Best score": "-", "Final gap": "+", "Mean gap": "+"}.items():
-            row[name] = with_interval(*mean_interval(runs[name.lower().replace(" ", "_")]), sign)
+        row["Best score"] = number(runs["best_score"].mean())
+        for name, column in {"Final gap": "final_gap", "Mean gap": "mean_gap"}.items():
+            row[name] = with_interval(*mean_interval(runs[column]), "+")
         rows.append(row | {name: f"{runs[name.lower()].max():,}" for name in ("Steps", "Parameters")})
     return pd.DataFrame(rows)
 
@@ -122,7 +144,8 @@ def warnings(results: Results) -> list[str]:
             "Double's runs equal DQN's. The two differ only where the online and the target network prefer "
             "different actions, which they never do if the target is copied before every update."
         )
-    if not results.definition["episodes"] and runs["steps"].max() > 1.05 * runs["steps"].min():
+    asked = runs["arm"].map(lambda arm: results.cells[arm].config.get("n_timesteps", math.inf))
+    if (runs["steps"] > 1.05 * asked.clip(lower=runs["steps"].min())).any():
         found.append(
             f"The runs took from {runs['steps'].min():,} to {runs['steps'].max():,} steps. An algorithm "
             "finishes its last rollout, so choose a multiple of its length."
@@ -132,13 +155,16 @@ def warnings(results: Results) -> list[str]:
         found.append(f"The networks' sizes differ {ratio:.1f}-fold, which may be part of Dueling's effect.")
     if unscored := counts(~runs["score"].map(math.isfinite)):
         found.append(f"Runs left out because their score is not a number: {unscored}.")
+    if results.failures and (lost := len(results.design.main) - sum(q.is_main for q, _ in results.answers)):
+        failed = " and ".join(results.label(c) for c in results.design.cells if c.arm not in results.cells)
+        found.append(f"Questions without a verdict: {lost}. They need a score from {failed or 'every arm'}.")
     has_gap = runs["arm"].map(lambda arm: results.cells[arm].has_gap)
     if diverged := counts(has_gap & ~runs["mean_gap"].map(math.isfinite)):
         found.append(
             f"Runs whose Q-values or rewards were not finite: {diverged}. The gap's figures leave those "
             "measurements out, and so may understate overestimation."
         )
-    if len(results.design.plans) > 1:
+    if (plans := results.design.plans) and max(results.design.looks) > plans[0][-1][0]:
         found.append(
             "Seeds were added after the planned looks. Their intervals are wider, to allow for that."
         )
@@ -158,7 +184,10 @@ def summary(results: Results) -> str:
         padded = [[text.ljust(max(map(len, column))) for text in column] for column in columns]
         lines += ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
         gaps = overestimation(results) if results.design.is_ablation else []
-        lines += ["", *map(str, [*findings(results), *gaps, *warnings(results)])]
+        lines += ["", *map(str, findings(results))]
+        if rest := ranked(results)[1]:
+            lines.append(f"The report also has {len(rest):,} verdicts between arms that are not the best.")
+        lines += map(str, [*gaps, *warnings(results)])
     causes: dict[str, list[str]] = {}
     for name, traceback in results.failures.items():
         causes.setdefault(traceback.strip().splitlines()[-1], []).append(name)
