@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.studies.definitions import STUDIES, Study
 from sb3_double_dueling.common.formats import number, with_interval
-from sb3_double_dueling.experiments.design import LABELS, MAIN_ALPHA, Cell, Design
+from sb3_double_dueling.experiments.design import LABELS, MAIN_ALPHA, SKEWNESS, Cell, Design
 from sb3_double_dueling.experiments.report.figures import draw_bands, over_seeds, panels
 from sb3_double_dueling.experiments.statistics import Effect, difference, mean_interval
 
@@ -87,7 +87,9 @@ def _effects(study: Study, runs: pd.DataFrame) -> tuple[list[str], list[list[str
         rows.append([question.setting, question.name])
         for name in columns:
             pairs = [tuple(arms[arm][name].to_numpy(float) for arm in pair) for pair in question.pairs]
-            rows[-1].append(_effect(difference(pairs, MAIN_ALPHA / len(questions), not question.is_main)))
+            rows[-1].append(
+                _effect(difference(pairs, MAIN_ALPHA / len(questions), not question.is_main, SKEWNESS))
+            )
     return columns, rows
 
 

@@ -194,7 +194,7 @@ class Stage(ExitStack):
             return cleanup.enter_context(patches.wrapped_in_workers(copy(base), probe))
         else:
             return base
-        return patches.ProbedVecEnv([probe(env) for env in envs])
+        return patches.OwnVecEnv([probe(env) for env in envs])
 
     @contextmanager
     def prepared(self, lift_limits: bool = True) -> Iterator[tuple[Agent, VecEnv, Preprocessing]]:

@@ -112,24 +112,35 @@ def _step_below_normalizer(venv: VecEnv, step_wait: Callable, check: OutputCheck
     return result
 
 
-def _step_dummy(venv: Any, _: Callable) -> VecEnvStepReturn:
-    """``DummyVecEnv.step_wait``, whose deep copies take longer than a small env's step."""
-    infos = []
+def _step_dummy(venv: Any, _: Callable, is_kept: bool = True) -> VecEnvStepReturn:
+    """``DummyVecEnv.step_wait``, whose deep copies take longer than a small env's step.
+
+    :param is_kept: Whether an info may be read after the next step.
+    """
+    infos, actions, rewards, dones = [], venv.actions, venv.buf_rews, venv.buf_dones
+    columns = venv.buf_obs.items()
     for index, env in enumerate(venv.envs):
-        obs, venv.buf_rews[index], terminated, truncated, info = env.step(venv.actions[index])
+        obs, rewards[index], terminated, truncated, info = env.step(actions[index])
         venv.buf_infos[index] = info
-        venv.buf_dones[index] = terminated or truncated
+        dones[index] = done = terminated or truncated
         info["TimeLimit.truncated"] = truncated and not terminated
-        if terminated or truncated:
+        if done:
             info["terminal_observation"] = obs
-        infos.append({key: x if type(x) in _IMMUTABLE else deepcopy(x) for key, x in info.items()})
-        if terminated or truncated:
+        infos.append(_copied(info) if is_kept or done else info.copy())
+        if done:
             obs, venv.reset_infos[index] = env.reset()
-        for key, column in venv.buf_obs.items():
+        for key, column in columns:
             column[index] = obs if key is None else obs[key]
     stored = venv.buf_obs
     obs = stored[None].copy() if None in stored else {key: part.copy() for key, part in stored.items()}
-    return obs, venv.buf_rews.copy(), venv.buf_dones.copy(), infos
+    return obs, rewards.copy(), dones.copy(), infos
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy, which is quick for what infos usually hold."""
+    if type(value) is dict:
+        return {key: part if type(part) in _IMMUTABLE else _copied(part) for key, part in value.items()}
+    return value.copy("K") if type(value) is np.ndarray and not value.dtype.hasobject else deepcopy(value)
 
 
 def call_on_env(venv: VecEnv, index: int, function: Callable[[gym.Env], Any]) -> Any:
@@ -176,31 +187,13 @@ _RUNNING_STATISTICS = {wrappers.NormalizeObservation: "obs_rms", wrappers.Normal
 
 
 class OwnVecEnv(DummyVecEnv):
-    """Envs that are already built, stepped as quickly as training's."""
+    """Envs that are already built, for a caller that reads each info at once."""
 
     def __init__(self, envs: list[gym.Env]) -> None:
         super().__init__([iter(envs).__next__] * len(envs))
 
     def step_wait(self) -> VecEnvStepReturn:
-        return _step_dummy(self, super().step_wait)
-
-
-class ProbedVecEnv(OwnVecEnv):
-    """A measurement reads each info at once, so it needs no copies. A Vec wrapper still gets them."""
-
-    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        infos, rewards, dones = [], self.buf_rews, self.buf_dones
-        stored: Any = self.buf_obs
-        for index, env in enumerate(self.envs):
-            obs, rewards[index], terminated, truncated, info = env.step(actions[index])
-            dones[index] = terminated or truncated
-            if terminated or truncated:
-                info["TimeLimit.truncated"] = not terminated
-                obs, self.reset_infos[index] = env.reset()
-            for key, column in stored.items():
-                column[index] = obs if key is None else obs[key]
-            infos.append(info)
-        return stored.get(None, stored), rewards, dones, infos
+        return _step_dummy(self, super().step_wait, is_kept=False)
 
 
 def wrapper_statistics(env: gym.Env) -> dict[str, RunningMeanStd]:
