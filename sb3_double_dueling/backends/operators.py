@@ -313,7 +313,7 @@ REWRITES: Rewrites = {
 
 
 def _sum_by_rows(tensor: th.Tensor, axes: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    """ONNX Runtime's order of adding follows the number of rows, and their alignment to four floats."""
+    """ONNX Runtime's order of adding follows the shape, and the rows' alignment to four floats."""
     if not axes or tensor.dim() < 2 or (tensor.dtype, dtype) != (th.float32, None):
         return NotImplemented
     *others, axis = sorted(axis % tensor.dim() for axis in axes)
@@ -324,9 +324,11 @@ def _sum_by_rows(tensor: th.Tensor, axes: Any = None, keepdim: bool = False, dty
     if after > 1 and length > 1:
         blocks = tensor.reshape(-1, length, after)
         return th.bmm(th.ones(len(blocks), 1, length), blocks).view(shape)
-    if length < 4 or length % 4 == 0:
+    padding = -length % 4 if length > 4 else 0
+    if length == 1 or (tensor.dim() == 2 and not padding):
         return NotImplemented
-    return th.constant_pad_nd(tensor.reshape(-1, length), (0, -length % 4)).sum(1).view(shape)
+    rows = tensor.reshape(-1, length)
+    return (th.constant_pad_nd(rows, (0, padding)) if padding else rows).sum(1).view(shape)
 
 
 def _mean_by_rows(tensor: th.Tensor, axes: Any = None, keepdim: bool = False) -> Any:
@@ -335,5 +337,13 @@ def _mean_by_rows(tensor: th.Tensor, axes: Any = None, keepdim: bool = False) ->
     return tensor.sum(axes, keepdim) / math.prod(tensor.shape[axis] for axis in axes)
 
 
+def _in_whole_vectors(operator: Callable, tensor: th.Tensor) -> Any:
+    """The elements that do not fill a vector register would go through another approximation."""
+    if not (padding := -tensor.numel() % 16):
+        return NotImplemented
+    return operator(th.constant_pad_nd(tensor.flatten(), (0, padding)))[:-padding].view(tensor.shape)
+
+
 #: With these, a row's result has the same bits wherever it lies, and however many rows there are.
 BY_ROWS: Rewrites = {"sum": _sum_by_rows, "mean": _mean_by_rows}
+BY_ROWS |= {name: partial(_in_whole_vectors, getattr(th, name)) for name in ("log", "sin", "cos")}

@@ -118,9 +118,7 @@ class StudyFolder:
         return {path.stem for path in self.path.glob("runs/[!.]*.json")}
 
     def save_outcome(self, name: str, outcome: dict[str, Any] | str) -> None:
-        """Save a run's record, or the traceback of its failure."""
-        for checkpoint in self.path.glob(f"checkpoints/*/{name}.ckpt"):
-            checkpoint.unlink()
+        """Save a run's record, or the traceback of its failure, after which its checkpoint stays."""
         if isinstance(outcome, str):
             write_text(self._failure_file(name), outcome)
         else:
@@ -129,6 +127,8 @@ class StudyFolder:
                     file.write(outcome.pop("model"))
             write_text(self.path / "runs" / f"{name}.json", json.dumps(outcome))
             self._failure_file(name).unlink(missing_ok=True)
+            for checkpoint in self.path.glob(f"checkpoints/*/{name}.ckpt"):
+                checkpoint.unlink()
 
     def model_file(self, name: str) -> Path:
         return self.path / "models" / f"{name}.zip"
@@ -139,7 +139,9 @@ class StudyFolder:
         return self.path.absolute() / "checkpoints" / digest
 
     def drop_checkpoints(self) -> None:
-        """Remove their folders, unless another arm's run is still unfinished."""
+        """Remove what a killed writer left, and the folders in which no run is unfinished."""
+        for path in self.path.glob("checkpoints/*/.*.partial"):
+            path.unlink()
         for path in [*self.path.glob("checkpoints/*"), self.path / "checkpoints"]:
             with suppress(OSError):
                 path.rmdir()

@@ -1,6 +1,7 @@
 """One run of a study: an arm and a seed, and the record that it leaves."""
 
 import io
+import json
 import platform
 import sys
 from collections.abc import Callable, Mapping
@@ -9,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_double_dueling.common.rng import seed_global_rngs
 from sb3_double_dueling.config import Config
 from sb3_double_dueling.experiments.arms import Arm
 from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_still_same
 from sb3_double_dueling.experiments.folder import run_name
 from sb3_double_dueling.experiments.metrics import Metrics
 from sb3_double_dueling.experiments.timetable import Timetable, has_gap
+from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
 _PACKAGES = ("sb3_double_dueling", "stable_baselines3", "torch", "gymnasium", "numpy")
 _CALIBRATION_POINTS = 200
@@ -62,6 +66,10 @@ class Run:
         if self.fingerprint:
             check_still_same(self.fingerprint, self.arm, self.metrics)
 
+    def make_env(self) -> VecEnv:
+        seed_global_rngs(self.seed)  # or what its constructor draws would depend on the run before it
+        return self.config.make_env(self.seed)
+
     def make_model(self, env: VecEnv, **arguments: Any) -> Any:
         model = self.arm.make_model(env, self.seed, **arguments)
         model.set_logger(Logger(None, []))  # SB3's own would leave a temporary folder for each run
@@ -94,7 +102,13 @@ class Run:
             "metrics": {},
         }
         if self.keeps_model:
-            model._custom_logger = False  # or the loaded model would have no logger
-            model.save(file := io.BytesIO())
-            record["model"] = file.getvalue()
+            record["model"] = self._file_of(model)
         return record
+
+    def _file_of(self, model: BaseAlgorithm) -> bytes:
+        model._custom_logger = False  # or the loaded model would have no logger
+        if isinstance(model, DoubleDuelingBase) and isinstance(self.config.env, str):
+            # As `train` does. The commands would otherwise play it without its env's arguments and wrappers.
+            model.attachments["config.json"] = json.dumps(self.config.to_record()).encode()
+        model.save(file := io.BytesIO())
+        return file.getvalue()

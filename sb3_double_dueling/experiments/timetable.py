@@ -1,5 +1,6 @@
 """When a run of a study is measured, and when it stops."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,15 @@ class Timetable(MeasuringCallback):
         self.rows: list[dict[str, Any]] = []
         #: Whether a score fell below the run's cutoff.
         self.stopped_early = False
-        self._next_step = 0
+        self.started, self._next_step = time.time(), 0
+
+    def get_state(self) -> dict[str, Any]:
+        """All that a run's checkpoint needs beside the model, as plain data."""
+        return {"rows": self.rows, "episodes": self.episodes, "seconds": time.time() - self.started}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.rows, self.episodes = state["rows"], state["episodes"]
+        self.started -= state["seconds"]
 
     def _on_training_start(self) -> None:
         self._open()
@@ -56,6 +65,8 @@ class Timetable(MeasuringCallback):
         """Note the steps so far and the episodes that have just ended. Return whether to go on."""
         if steps < self._next_step and not ended:
             return True
+        if self._stage is None:  # a population is about to reset its envs, which the trials may move
+            self._open()
         run, total = self.run, self.run.config.n_timesteps
         self.episodes += ended
         due = steps * run.evaluations // total
@@ -74,8 +85,6 @@ class Timetable(MeasuringCallback):
 
     def _measure(self, due: int) -> None:
         self._refresh()
-        if self._stage is None:
-            self._open()
         # The arms of one seed meet the same evaluation episodes, and new ones each time.
         seed = self.run.seed * self.run.evaluations + due
         stage = self._current_stage()

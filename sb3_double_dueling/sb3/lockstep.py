@@ -22,12 +22,13 @@ from sb3_double_dueling.sb3.base import DoubleDuelingBase
 from sb3_double_dueling.sb3.loop import note_score, start_counting
 from sb3_double_dueling.sb3.patches import OwnVecEnv, patched
 from sb3_double_dueling.training.adam import HeldAdam, is_plain_adam
-from sb3_double_dueling.training.collector import STATISTICS_BATCH
+from sb3_double_dueling.training.collector import STATISTICS_BATCH, Step
 from sb3_double_dueling.training.learner import BREAK_EVEN
 from sb3_double_dueling.training.population import Member, Population
 from sb3_double_dueling.training.stack import Source
 
 #: Takes the steps so far and how many episodes have just ended, and says whether to go on.
+#: Its first call comes before the envs are reset.
 Watch = Callable[[int, int], bool]
 #: How many steps of each env pass between two looks at the generators of Python and torch.
 _GENERATOR_CHECKS = 256
@@ -38,7 +39,7 @@ def obstacle(model: object, steps: int) -> str | None:
     """Why a new model could not learn for this many steps in a population, if there is a reason."""
     if not isinstance(model, DoubleDuelingBase) or not is_known(model):
         return f"{type(model).__name__} has a training loop of its own"
-    settings, (net, _, objective, *_) = model.watcher.settings, model._structure()
+    settings, net, objective = model.watcher.settings, model._online_net(), model._structure().objective
     weights, wrappers = list(net.parameters()), layers(model.env)
     scales = settings.normalize_observations or settings.normalize_rewards
     reasons = {
@@ -49,7 +50,7 @@ def obstacle(model: object, steps: int) -> str | None:
         "train_freq counts episodes": settings.train_freq.unit is TrainFrequencyUnit.EPISODE,
         "learning starts before there are statistics": scales and settings.learning_starts < STATISTICS_BATCH,
         "the policy has custom code, or a layer with state or noise": Snapshot([net]).has_modes()
-        or not is_greedy(model.policy, net),  # type: ignore[arg-type]
+        or not is_greedy(model.policy, net),
         "a custom objective needs compile=True": not is_known(objective) and settings.compile is not True,
         "the objective holds tensors": bool(Snapshot([objective]).tensors),
         "the optimizer is not plain Adam": not is_plain_adam(model.policy.optimizer, weights),
@@ -79,7 +80,8 @@ class _Guarded(gym.Wrapper):
     def __init__(self, env: gym.Env, run: _Run, seed: int | None) -> None:
         super().__init__(env)
         self._run, self._seed = run, seed
-        self._first: tuple[Any, dict[str, Any]] | None = None
+        #: What its first reset gave, which it repeats while it rests.
+        self._first: tuple = ()
 
     def _call(self, method: Callable, *args: Any, **kwargs: Any) -> Any:
         run = self._run
@@ -91,7 +93,7 @@ class _Guarded(gym.Wrapper):
         try:
             return method(*args, **kwargs)
         except Exception as error:
-            if self._first is None:  # there is nothing to rest on
+            if not self._first:
                 raise
             return run.member.fail(error)
         finally:
@@ -106,7 +108,7 @@ class _Guarded(gym.Wrapper):
     def step(self, action: Any) -> tuple:
         if result := self._call(self.env.step, action):
             return result
-        obs, info = self._first  # type: ignore[misc]
+        obs, info = self._first
         return obs, 0.0, False, False, dict(info)
 
 
@@ -127,7 +129,8 @@ class Lockstep:
         adam = HeldAdam(model.policy.optimizer, list(model._online_net().parameters()))
         source, numpy = Source(model._structure(), adam, model.watcher.settings), np.random.MT19937()
         numpy.state = _NUMPY.get_bit_generator().state
-        member = Member(source, model.lr_schedule, deepcopy(model.action_space), np.random.RandomState(numpy))
+        generators = deepcopy(model.action_space), np.random.RandomState(numpy)
+        member = Member(source, model.lr_schedule, model.exploration_schedule, *generators)
         self._runs[model] = _Run(model, member, watch, numpy, random.getstate())
 
     def error(self, model: DoubleDuelingBase) -> Exception | None:
@@ -147,8 +150,12 @@ class Lockstep:
         """Train each model for this many env steps. An error that is no one member's is raised."""
         runs, first = list(self._runs.values()), next(iter(self._runs))
         envs: list[gym.Env] = []
+        has_own_spaces = len({id(model.action_space) for model in self._runs}) == len(runs)
         for run in runs:
+            if has_own_spaces:  # an env that samples from it would get the same numbers as a copy
+                run.member.action_space = run.model.action_space
             start_counting(run.model, steps, True, "")
+            run.watch(0, 0)
             base = layers(run.model.env)[-1]
             envs += [_Guarded(env, run, seed) for env, seed in zip(base.envs, base._seeds, strict=True)]
         env = first._wrap_env(first.preprocessing.wrap(OwnVecEnv(envs), first.observation_space))
@@ -165,26 +172,36 @@ class Lockstep:
         population, generators = self._population, _shared_generators(runs)
         population.reset()
         while population.goes_on:
-            step, ended = population.collect(), [0] * len(runs)
-            steps = population.steps
-            for index in np.flatnonzero(step.dones).tolist():
-                ended[index // n_envs] += 1
-                runs[index // n_envs].model._episode_num += 1
-                note_score(runs[index // n_envs].model.training_scores, steps, step.infos[index])
-            for run, count in zip(runs, ended, strict=True):
-                try:
-                    if run.member.is_active and not run.watch(steps, count):
-                        population.stop(run.member)
-                except Exception as error:
-                    run.member.fail(error)
+            step = population.step()
+            stopping = _watch(runs, step, population.steps, n_envs)
+            population.store(step)
+            for member in stopping:
+                population.stop(member)
             population.train()
-            if steps % (_GENERATOR_CHECKS * n_envs) == 0 or not population.goes_on:
+            if population.steps % (_GENERATOR_CHECKS * n_envs) == 0 or not population.goes_on:
                 if _shared_generators(runs) != generators:
                     raise Unsupported("the env draws from a global generator that the members would share")
                 swaps_python = any(run.has_drawn for run in runs)
                 for run in runs:
                     run.swaps_python = swaps_python
                 generators = _shared_generators(runs)
+
+
+def _watch(runs: list[_Run], step: Step, steps: int, n_envs: int) -> list[Member]:
+    """Count the episodes that have ended, and give the members whose watch says stop."""
+    ended, stopping = [0] * len(runs), []
+    for index in np.flatnonzero(step.dones).tolist():
+        model = runs[index // n_envs].model
+        ended[index // n_envs] += 1
+        model._episode_num += 1
+        note_score(model.training_scores, steps, step.infos[index])
+    for run, count in zip(runs, ended, strict=True):
+        try:
+            if run.member.is_active and not run.watch(steps, count):
+                stopping.append(run.member)
+        except Exception as error:
+            run.member.fail(error)
+    return stopping
 
 
 def _shared_generators(runs: list[_Run]) -> tuple[object, bytes]:

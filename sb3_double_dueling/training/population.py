@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_double_dueling.common.trees import for_each, joined
 from sb3_double_dueling.replay import TransitionBuffer
 from sb3_double_dueling.replay.priorities import PrioritizedSampler
-from sb3_double_dueling.schedules import epsilon_at, progress_remaining
+from sb3_double_dueling.schedules import ExponentialSchedule, epsilon_at, progress_remaining
 from sb3_double_dueling.training.collector import Collector, Rollout, Step
 from sb3_double_dueling.training.learner import check_rate, gradient_error
 from sb3_double_dueling.training.settings import Settings
@@ -43,12 +44,14 @@ class Member:
 
     source: Source
     rate: Schedule
+    epsilon: Schedule | ExponentialSchedule
     #: Its generator gives the random actions, and ``rng`` all else.
     action_space: spaces.Discrete
     rng: np.random.RandomState
     #: Holds its exploration, and what its statistics have yet to take in.
     rollout: Rollout = field(default_factory=Rollout)
     sampler: PrioritizedSampler | None = None
+    #: When its state was last written back.
     steps: int = 0
     updates: int = 0
     is_active: bool = True
@@ -61,7 +64,7 @@ class Member:
 
 
 class Population:
-    """Call :meth:`reset`, and then :meth:`collect` and :meth:`train` in turn for as long as it ``goes_on``.
+    """Call :meth:`reset`, and then :meth:`step`, :meth:`store` and :meth:`train` while it ``goes_on``.
 
     :param members: They differ only in their weights, their generators and their ``SCALARS``.
     :param env: The envs of the first member, then those of the second, and so on.
@@ -91,8 +94,10 @@ class Population:
         #: Each member's row in the stack.
         self._rows = {member: row for row, member in enumerate(members)}
         self._columns = np.add.outer([self._envs[member].start for member in members], range(self._n_envs))
-        kinds = [(kind, [self._rows[m] for m in alike]) for kind, alike in groupby(members, _kind_of_returns)]
-        self._kinds = [(*kind, slice(rows[0], rows[-1] + 1)) for kind, rows in kinds]
+        self._kinds: dict[tuple[int, float], slice] = {}
+        for kind, alike in groupby(members, _kind_of_returns):
+            rows = [self._rows[member] for member in alike]
+            self._kinds[kind] = slice(rows[0], rows[-1] + 1)
 
     @property
     def goes_on(self) -> bool:
@@ -107,26 +112,30 @@ class Population:
         """Give a member's networks and optimizer their state, unless it has stopped and has that already."""
         if member.is_active:
             self.stack.write_back(self._rows[member], member.source)
+            member.steps = self.steps
 
     def stop(self, member: Member) -> None:
         self.write_back(member)
         member.is_active = False
 
-    def collect(self) -> Step:
-        """Step each env once, and store what happened."""
+    def step(self) -> Step:
+        """Step each env once. The members are now as a single run's callback would find it."""
         collector, masking = self.collector, self._shared.action_masking
-        obs, actions = collector.rollout.obs, self._choose(collector.read_masks() if masking else None)
+        actions = self._choose(collector.read_masks() if masking else None)
         self.steps += self._n_envs
-        step = collector.step(actions, actions, self.steps, masking)
-        collector.rollout.pending, first_slot = None, self.buffer.pos * self._n_envs
-        collector.store(self.buffer, step)
+        return collector.step(actions, actions, self.steps, masking)
+
+    def store(self, step: Step) -> None:
+        """Put a step in the buffer and the statistics, and move the targets that are due."""
+        obs, first_slot = self.collector.rollout.obs, self.buffer.pos * self._n_envs
+        self.collector.store(self.buffer, step)
         scales = self._shared.normalize_observations or self._shared.normalize_rewards
         calls = self.steps // self._n_envs
         for member, row in self._rows.items():
             if not member.is_active:
                 continue
-            settings = member.source.settings
-            member.steps, exploration, envs = self.steps, member.rollout.exploration, self._envs[member]
+            settings, envs = member.source.settings, self._envs[member]
+            exploration = member.rollout.exploration
             if settings.cut_returns and exploration.explorers:
                 self.buffer.cut_returns([envs.start + env for env in exploration.explorers])
             if exploration.repeats:
@@ -134,13 +143,12 @@ class Population:
             if member.sampler:
                 member.sampler.add(first_slot, first_slot + self._n_envs)
             if scales:
-                own = for_each(lambda part, envs=envs: part[envs], obs), step.rewards[envs], step.dones[envs]  # type: ignore[misc]
+                own = for_each(itemgetter(envs), obs), step.rewards[envs], step.dones[envs]
                 net: Any = member.source.structure.online
                 if member.rollout.update_statistics(net.scaler, *own, settings.gamma):
                     self.stack.read_statistics(row, net)
             if calls % max(settings.target_update_interval // self._n_envs, 1) == 0:
                 self.stack.update_target(row, settings.tau)
-        return step
 
     def _choose(self, masks: np.ndarray | None) -> np.ndarray:
         columns, steps, n_envs = self._columns, self.steps, self._n_envs
@@ -154,7 +162,7 @@ class Population:
             if member.is_active:
                 settings, envs, epsilon = member.source.settings, self._envs[member], None
                 if steps >= settings.learning_starts:
-                    epsilon = epsilon_at(settings.exploration_schedule, steps, remaining)  # type: ignore[arg-type]
+                    epsilon = epsilon_at(member.epsilon, steps, remaining)
                 actions[envs] = member.rollout.exploration.choose(
                     member.action_space,
                     epsilon,
@@ -210,7 +218,8 @@ class Population:
         buffer, batches = self.buffer, []
         buffer_row, env = np.divmod(slots, self._n_envs)
         shared = buffer_row * buffer.n_envs + env + self._columns[:, :1]
-        for buffer.n_steps, buffer.gamma, rows in self._kinds:
+        for kind, rows in self._kinds.items():
+            buffer.n_steps, buffer.gamma = kind
             own_weights = None if weights is None else weights[rows].ravel()
             batches.append(buffer.batch(shared[rows].ravel(), None, own_weights))
         fields = map(joined, zip(*batches, strict=True))

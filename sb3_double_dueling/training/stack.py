@@ -14,7 +14,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.utils import polyak_update
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
+from torch.overrides import TorchFunctionMode
 
 from sb3_double_dueling import td
 from sb3_double_dueling.backends.accelerator import Accelerator, Unsupported
@@ -52,6 +54,15 @@ def _row(source: Source) -> Rows:
     }
 
 
+class _MappableOneHot(TorchFunctionMode):
+    """Under ``grad``, torch's own writes into a new tensor, which ``vmap`` refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.one_hot and (count := (kwargs or {}).get("num_classes", -1)) > 0:
+            return (args[0].unsqueeze(-1) == th.arange(count, device=args[0].device)).long()
+        return func(*args, **kwargs or {})
+
+
 class Stack:
     """Raises ``Unsupported`` if its functions cannot be captured.
 
@@ -63,8 +74,7 @@ class Stack:
         self._modules = [module.to(device).eval() for module in self._structure[:3]]
         self._like = dict(self._structure.online.named_parameters())
         self._statistics = [name for name, _ in self._structure.online.named_buffers()]
-        self._adam, self._accelerator = sources[0].adam.adam, Accelerator(warn=False, by_rows=True)
-        self._maps_adam = device.type not in KERNEL_DEVICES
+        self._adam, self._maps_adam = sources[0].adam.adam, device.type not in KERNEL_DEVICES
         rows = [*map(_row, sources)]
         self._hold({name: th.stack([row[name] for row in rows]).to(device) for name in rows[0]})
 
@@ -72,6 +82,7 @@ class Stack:
         self._rows, self._state = rows, list(rows.values())
         self._each = [for_each(itemgetter(index), rows) for index in range(len(rows["weights"]))]
         self._optimizers = [FusedAdam(self._adam, [row["weights"]], _moments(row)) for row in self._each]
+        self._accelerator = Accelerator(warn=False, by_rows=True)  # a new one, as each has few captures
         self._accelerator.start(Snapshot(self._modules))
 
     def keep(self, indices: list[int]) -> None:
@@ -105,17 +116,21 @@ class Stack:
         :param batch: The fields of a ``td.Batch``, as (rows, samples, ...) arrays.
         :return: Each row's gradient norm, and its samples' TD errors, which the next call overwrites.
         """
-        as_array = np.array(rates, np.float32)  # None becomes NaN
-        norms, errors = self._run("update", partial(self._step, th.func.vmap, self._rows), as_array, *batch)
+        arguments = np.array(rates, np.float32), *batch  # None becomes NaN
+        norms, errors = self._run("update", self._step_all, *arguments)
         norms = norms.tolist()
-        for index, rate in enumerate([] if self._maps_adam else rates):
-            row = self._each[index]
-            if rate is not None and not math.isfinite(norms[index]):
-                # Where a graph multiplies an infinity by 0, torch may drop it.
-                own = [for_each(lambda x, i=index: as_tensor(x)[i], part) for part in (as_array, *batch)]  # type: ignore[misc]
-                norm, errors[index] = self._step(lambda function: function, row, *own)
+        if self._maps_adam:
+            return norms, errors
+        for index, (row, rate) in enumerate(zip(self._each, rates, strict=True)):
+            if rate is None:
+                continue
+            if not math.isfinite(
+                norms[index]
+            ):  # where a graph multiplies an infinity by 0, torch may drop it
+                own = [for_each(itemgetter(index), for_each(as_tensor, part)) for part in arguments]
+                norm, errors[index] = self._step(self._update, row, *own)
                 norms[index] = norm.item()
-            if rate is not None and math.isfinite(norms[index]):
+            if math.isfinite(norms[index]):
                 self._optimizers[index].step([row["gradient"]], rate, directly=True)
         return norms, errors
 
@@ -139,9 +154,13 @@ class Stack:
         with th.no_grad():
             return th.func.vmap(act, (0, 0, None if masks is None else 0))(self._rows, observations, masks)
 
-    def _step(self, mapped: Callable, rows: Rows, rates: th.Tensor, *fields: Any) -> list[th.Tensor]:
+    def _step_all(self, *arguments: Any) -> list[th.Tensor]:
+        with _MappableOneHot():
+            return self._step(th.func.vmap(self._update), self._rows, *arguments)
+
+    def _step(self, function: Callable, rows: Rows, rates: th.Tensor, *fields: Any) -> list[th.Tensor]:
         batch = {name: part for name, part in td.Batch(*fields)._asdict().items() if part is not None}
-        changes, outputs = mapped(self._update)(rows, rates, batch)
+        changes, outputs = function(rows, rates, batch)
         for name, new in changes.items():
             rows[name].copy_(new)
         return outputs

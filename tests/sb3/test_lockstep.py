@@ -40,6 +40,7 @@ class Walk(gym.Env):
 
     def _draw(self):
         draws = {"own": self.np_random.random, "numpy": np.random.random, "python": random.random}
+        draws["space"] = lambda: self.action_space.sample() / 7
         return draws.get(self.source, lambda: th.rand(()).item())()
 
     def _look(self):
@@ -99,6 +100,7 @@ CASES = {
     "an objective and frames": dict(objective=Shrunk(), compile=True, frame_stack=2),
     "NumPy's global generator": dict(env=partial(Walk, source="numpy")),
     "Python's global generator": dict(env=partial(Walk, source="python")),
+    "the action space's generator": dict(env=partial(Walk, source="space")),
 }
 
 
@@ -117,6 +119,36 @@ def test_a_member_learns_as_a_single_run_and_its_neighbours_change_no_bit(case):
         for name in ("num_timesteps", "_n_updates", "_n_calls", "_episode_num", "exploration_rate"):
             assert getattr(member, name) == getattr(expected, name)
         assert member.training_scores == expected.training_scores
+
+
+def stacked(model, size, device="cpu"):
+    """Copies of one model, and a batch for them."""
+    lockstep, rng = Lockstep(), np.random.default_rng(0)
+    lockstep.add(model)
+    obs = np.stack([model.observation_space.sample() for _ in range(96)])
+    batch = [obs, rng.integers(5, size=96), rng.random(96, np.float32), obs, rng.random(96, np.float32)]
+    rows = stack.Stack([lockstep._runs[model].member.source] * size, th.device(device))
+    return rows, [np.stack([part] * size) for part in batch]
+
+
+def test_a_population_of_one_has_the_gradients_of_a_larger_one():
+    """Adam hides the last bit of a gradient for hundreds of steps."""
+    model, found = make(0, policy_kwargs={"net_arch": [5], "activation_fn": th.nn.Mish}), []
+    for size in (1, 3):
+        model.observation_space.seed(0)
+        rows, batch = stacked(model, size)
+        for scale in range(1, 9):
+            rows.update([batch[0] * scale, *batch[1:]], [None] * size)
+            found.append(rows._rows["gradient"][-1].clone())
+    assert th.equal(th.stack(found[:8]), th.stack(found[8:])) and found[0].any()
+
+
+def test_the_update_of_discrete_observations_needs_neither_the_cpus_tracer_nor_the_host():
+    """The meta device, like a CUDA graph, refuses to give a value or to mix with the CPU's tensors."""
+    rows, batch = stacked(make(0, partial(Walk, "cell"), normalize_rewards=True), 2, "meta")
+    rates, *batch = (th.as_tensor(part).to("meta") for part in [np.ones(2, np.float32), *batch])
+    assert [part.shape for part in rows._step_all(rates, *batch)] == [(2,), (2, 96)]
+    assert rows._act(batch[0], None)[0].shape == (2, 96)
 
 
 def test_adam_inside_the_mapped_update_as_on_a_gpu_gives_the_same(monkeypatch):
@@ -161,6 +193,14 @@ def test_a_member_that_is_stopped_keeps_its_state_and_its_env_rests():
     single = make(0).learn(STEPS, lambda seen, _: seen["self"].num_timesteps < 102)
     assert (model.num_timesteps, model.env.envs[0].unwrapped.steps, other.num_timesteps) == (102, 102, STEPS)
     th.testing.assert_close(state(model), state(single), atol=2e-4, rtol=1e-4)
+
+
+def test_a_watch_may_try_the_env_before_the_first_reset():
+    lockstep, model, seen = Lockstep(), make(0), []
+    env = model.env.envs[0].unwrapped
+    lockstep.add(model, lambda steps, _: seen.append((steps, hasattr(env, "x"))))
+    lockstep.learn(STEPS)
+    assert seen == [(0, False), (1, True)]
 
 
 def test_an_env_that_draws_from_torchs_generator_is_refused():
