@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sb3_double_dueling.backends.accelerator import NoGain, Unsupported
 from sb3_double_dueling.backends.graph import Graph
 from sb3_double_dueling.backends.memory import Memory
+from sb3_double_dueling.backends.one_hot import OneHotByComparing
 from sb3_double_dueling.backends.operators import NODES, Call, Rewrites
 
 #: The most elements in the patches of one convolution. Copying more costs more than a graph saves.
@@ -70,8 +71,6 @@ class _AboveAutograd(TorchFunctionMode):
             read = [part for part in args if name in _UNTRACEABLE or isinstance(part, list | tuple)]
             if any(map(self._memory.varies, _tensors(read))):
                 raise Unsupported(f"the network calls {name}() on a tensor")
-        if func is F.one_hot and kwargs.get("num_classes", -1) > 0:  # torch's reads the values to check them
-            return (args[0].unsqueeze(-1) == th.arange(kwargs["num_classes"])).long()
         result = _as_product(*args) if func is F.conv2d and len(args) == 7 else NotImplemented
         return func(*args, **kwargs) if result is NotImplemented else result
 
@@ -92,7 +91,7 @@ class Trace(TorchDispatchMode):
         self.draws: list[Callable[[], object]] = []
         for tensor in inputs:
             self.memory.add_input(tensor)
-        with self, _AboveAutograd(self.memory):
+        with self, _AboveAutograd(self.memory), OneHotByComparing():
             self.outputs = function()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

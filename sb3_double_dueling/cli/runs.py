@@ -19,7 +19,7 @@ from sb3_double_dueling.checkpoint import RollingCheckpointCallback, checkpoint_
 from sb3_double_dueling.cli import is_from_user_code
 from sb3_double_dueling.cli.arguments import folder_name
 from sb3_double_dueling.common.files import atomic_write, check_format_version
-from sb3_double_dueling.config import Config
+from sb3_double_dueling.config.config import CONFIG, Config
 from sb3_double_dueling.gap.measure import stage_for_run
 from sb3_double_dueling.gap.stage import Stage
 from sb3_double_dueling.sb3.base import DoubleDuelingBase
@@ -27,7 +27,6 @@ from sb3_double_dueling.sb3.base import DoubleDuelingBase
 FORMAT_VERSION = 1
 MODEL = "model.zip"
 BEST_MODEL = "best_model.zip"
-CONFIG = "config.json"
 CHECKPOINTS = "checkpoints"
 STATISTICS = "vecnormalize.pkl"
 

@@ -12,8 +12,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_double_dueling.agent import Agent
 from sb3_double_dueling.cli.arguments import config_from_arguments
-from sb3_double_dueling.cli.runs import CHECKPOINTS, CONFIG, MODEL, STATISTICS, RunFolder
+from sb3_double_dueling.cli.runs import CHECKPOINTS, MODEL, STATISTICS, RunFolder
 from sb3_double_dueling.config import Config, load_config
+from sb3_double_dueling.config.config import CONFIG
 from sb3_double_dueling.config.hyperparams import as_list
 from sb3_double_dueling.sb3.base import DoubleDuelingBase
 from sb3_double_dueling.sb3.loading import load_model

@@ -30,6 +30,9 @@ from sb3_double_dueling.presets import ALGOS
 from sb3_double_dueling.presets.recipe import VECTORS
 from sb3_double_dueling.training.masks import MaskReader
 
+#: The name of a config's record, in a run's folder and among a model's attachments.
+CONFIG = "config.json"
+
 
 @dataclass(frozen=True)
 class Config:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.common.rules import count, real
 from sb3_double_dueling.common.suggestions import check_names
 from sb3_double_dueling.config import load_config
@@ -183,7 +184,7 @@ def _looks(seeds: int | None, max_seeds: int | None) -> list[int]:
 def _try_out(run: Run) -> bool:
     """Whether the run's model has a gap. What it or its env refuses is said once, before any run starts."""
     run.config.make_callbacks()
-    with closing(run.config.make_env(0)) as env:
+    with private_rngs(0, CPU), closing(run.config.make_env(0)) as env:
         return has_gap(run.make_model(env))
 
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.common.rng import seed_global_rngs
-from sb3_double_dueling.config import Config
+from sb3_double_dueling.config.config import CONFIG, Config
 from sb3_double_dueling.experiments.arms import Arm
 from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_still_same
 from sb3_double_dueling.experiments.folder import run_name
@@ -109,6 +109,6 @@ class Run:
         model._custom_logger = False  # or the loaded model would have no logger
         if isinstance(model, DoubleDuelingBase) and isinstance(self.config.env, str):
             # As `train` does. The commands would otherwise play it without its env's arguments and wrappers.
-            model.attachments["config.json"] = json.dumps(self.config.to_record()).encode()
+            model.attachments[CONFIG] = json.dumps(self.config.to_record()).encode()
         model.save(file := io.BytesIO())
         return file.getvalue()

@@ -14,12 +14,11 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.utils import polyak_update
 from torch import nn
-from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
-from torch.overrides import TorchFunctionMode
 
 from sb3_double_dueling import td
 from sb3_double_dueling.backends.accelerator import Accelerator, Unsupported
+from sb3_double_dueling.backends.one_hot import OneHotByComparing
 from sb3_double_dueling.backends.snapshot import Snapshot
 from sb3_double_dueling.common.trees import Arrays, Tensors, as_tensor, for_each
 from sb3_double_dueling.training.adam import FusedAdam, HeldAdam, Moments
@@ -52,15 +51,6 @@ def _row(source: Source) -> Rows:
         "double": th.tensor(settings.double),
         **dict(online.named_buffers()),
     }
-
-
-class _MappableOneHot(TorchFunctionMode):
-    """Under ``grad``, torch's own writes into a new tensor, which ``vmap`` refuses."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.one_hot and (count := (kwargs or {}).get("num_classes", -1)) > 0:
-            return (args[0].unsqueeze(-1) == th.arange(count, device=args[0].device)).long()
-        return func(*args, **kwargs or {})
 
 
 class Stack:
@@ -124,9 +114,8 @@ class Stack:
         for index, (row, rate) in enumerate(zip(self._each, rates, strict=True)):
             if rate is None:
                 continue
-            if not math.isfinite(
-                norms[index]
-            ):  # where a graph multiplies an infinity by 0, torch may drop it
+            if not math.isfinite(norms[index]):
+                # Where a graph multiplies an infinity by 0, torch may drop it.
                 own = [for_each(itemgetter(index), for_each(as_tensor, part)) for part in arguments]
                 norm, errors[index] = self._step(self._update, row, *own)
                 norms[index] = norm.item()
@@ -155,7 +144,7 @@ class Stack:
             return th.func.vmap(act, (0, 0, None if masks is None else 0))(self._rows, observations, masks)
 
     def _step_all(self, *arguments: Any) -> list[th.Tensor]:
-        with _MappableOneHot():
+        with OneHotByComparing():
             return self._step(th.func.vmap(self._update), self._rows, *arguments)
 
     def _step(self, function: Callable, rows: Rows, rates: th.Tensor, *fields: Any) -> list[th.Tensor]:
