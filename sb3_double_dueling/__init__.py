@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sb3_double_dueling.evaluation.diagnosis import diagnose
     from sb3_double_dueling.evaluation.score import evaluate
     from sb3_double_dueling.experiments.comparison import ablate, compare
+    from sb3_double_dueling.experiments.tuning.tuner import tune
     from sb3_double_dueling.extractors import SmallCNN
     from sb3_double_dueling.gap.callback import PredictionGapCallback
     from sb3_double_dueling.gap.measure import measure_prediction_gap
@@ -37,6 +38,7 @@ _HOMES = {
     "evaluate": "evaluation.score",
     "load_model": "sb3.loading",
     "measure_prediction_gap": "gap.measure",
+    "tune": "experiments.tuning.tuner",
 }
 
 __all__ = [
@@ -55,6 +57,7 @@ __all__ = [
     "load_model",
     "measure_prediction_gap",
     "td",
+    "tune",
 ]
 
 

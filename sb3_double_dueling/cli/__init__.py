@@ -13,7 +13,7 @@ from sb3_double_dueling import __version__
 
 PROGRAM = "sb3-double-dueling"
 # Each is a module here, with a docstring for its help, `add_arguments(parser)` and `run(args)`.
-COMMANDS = ("train", "evaluate", "gap", "watch", "export", "compare", "ablate", "report", "zoo")
+COMMANDS = ("train", "evaluate", "gap", "watch", "export", "compare", "ablate", "tune", "report", "zoo")
 _LIBRARIES = sys.stdlib_module_names | {
     *("sb3_double_dueling", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium", "ale_py", "minatar"),
     *("torch", "numpy", "pandas", "matplotlib", "PIL", "yaml", "cloudpickle", "tensorboard", "optuna"),

@@ -1,0 +1,135 @@
+"""What a search found, as data and in words."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sb3_double_dueling.common.formats import number
+from sb3_double_dueling.config.describe import describe
+from sb3_double_dueling.experiments.results import Results
+from sb3_double_dueling.experiments.statistics import Effect, finite
+
+#: The arms of a search's comparison.
+TUNED, START = "tuned", "start"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A winner against the start, on seeds that played no part in choosing it.
+
+    :param trial: The winner's number.
+    :param comparison: The study, whose arms are ``"tuned"`` and ``"start"``.
+    """
+
+    trial: int
+    comparison: Results
+
+    @property
+    def effect(self) -> Effect | None:
+        """The winner's mean score minus the start's. None if all of either's runs failed."""
+        return self.comparison.effects.get(("", "score"), {}).get(f"{TUNED} vs {START}")
+
+    def scores(self, arm: str) -> list[float]:
+        return finite(self.comparison.by_seed("score")[arm]).tolist()
+
+    def failed(self, arm: str) -> int:
+        return len(self.comparison.by_seed("score")[arm]) - len(self.scores(arm))
+
+    @property
+    def is_better(self) -> bool:
+        """The effect leaves out failed runs, which would flatter a winner that has more of them."""
+        if self.effect is None:
+            return not self.failed(TUNED)
+        return self.effect.sign > 0 and self.failed(TUNED) <= self.failed(START)
+
+    @property
+    def headline(self) -> str:
+        if self.is_better:
+            return "The tuned settings are better than the start."
+        if self.failed(TUNED) > self.failed(START):
+            return "The tuned settings fail more often than the start."
+        if self.effect is None:
+            return "The tuned settings fail, as does the start."
+        if self.effect.sign < 0:
+            return "The tuned settings are worse than the start."
+        if self.effect.negligible:
+            return "The tuned settings are no better than the start."
+        return "The tuned settings were not shown to be better than the start."
+
+    @property
+    def detail(self) -> str:
+        failures = f"{self.failed(TUNED)} tuned runs and {self.failed(START)} of the start's failed."
+        if (effect := self.effect) is None:
+            return failures
+        tuned, start = (number(math.fsum(x) / len(x)) for x in map(self.scores, (TUNED, START)))
+        interval = f"{100 * (1 - effect.alpha):.4g}% interval" if effect.testable else "rough interval"
+        return (
+            f"On {effect.seeds} fresh seeds they scored {tuned} and the start {start}, a difference of "
+            f"{number(effect.estimate, '+')} ({interval}: {number(effect.low, '+')} to "
+            f"{number(effect.high, '+')})." + f" {failures}" * bool(self.comparison.failures)
+        )
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What ``tune`` returns. ``print`` gives its findings in words.
+
+    :param path: The folder.
+    :param verdict: On the winner. None if no trial but the start ran to its end without failing.
+    :param kept: On the settings in ``best.yml``: this winner's, or an earlier one's. None for the start.
+    :param settings: What ``best.yml`` holds, as a dict for ``from_preset``.
+    :param changes: Those of them that differ from the start.
+    :param missing: The names of those that no file can hold, such as a lambda.
+    :param trials: A row for each trial. Its scores chose the winner, and so are too high.
+    :param failures: The traceback of each failed trial or finalist's run, by name.
+    :param minutes: What all calls on this folder took.
+    """
+
+    path: Path
+    verdict: Verdict | None
+    kept: Verdict | None
+    settings: dict[str, Any]
+    changes: dict[str, Any]
+    missing: list[str]
+    trials: pd.DataFrame
+    failures: dict[str, str]
+    minutes: float
+
+    @property
+    def is_better(self) -> bool:
+        """Whether ``best.yml`` holds settings that beat the start on fresh seeds."""
+        return self.kept is not None
+
+    @property
+    def headline(self) -> str:
+        if self.verdict:
+            return self.verdict.headline
+        return f"Nothing was found: {'the trials failed' if self.failures else 'no trial had time to run'}."
+
+    @property
+    def advice(self) -> list[str]:
+        """What ``best.yml`` holds, and what else the user should know."""
+        lines = ["best.yml holds them." if self.kept else "best.yml holds the start, unchanged."]
+        if self.kept and self.kept is not self.verdict:
+            lines = [f"best.yml keeps trial {self.kept.trial}, which won earlier. {self.kept.detail}"]
+        if (verdict := self.verdict) and not verdict.is_better:
+            lines[0] += " The tuned settings are in winner.yml."
+            if verdict.effect and verdict.effect.estimate > 0 and not verdict.effect.decided:
+                lines[0] += " More time or a higher --max-seeds may settle it."
+        if self.missing:
+            lines.append(f"No file can hold {', '.join(self.missing)}. Give that again when you train.")
+        if self.failures:
+            cause = next(iter(self.failures.values())).strip().splitlines()[-1]
+            lines.append(f"Runs of the search that failed: {len(self.failures)}. The first: {cause}")
+        return lines
+
+    def __str__(self) -> str:
+        lines = [f"{self.headline} {self.verdict.detail if self.verdict else ''}".strip(), *self.advice]
+        lines += ["", *(f"  {key}: {describe(x)}" for key, x in self.changes.items())] if self.changes else []
+        lines += ["", f"Trials: {len(self.trials)}. Minutes: {self.minutes:.1f}."]
+        return "\n".join(
+            [*lines, f"Settings: {self.path / 'best.yml'}", f"Report: {self.path / 'report.html'}"]
+        )
