@@ -22,6 +22,7 @@ from sb3_double_dueling.common.suggestions import did_you_mean
 from sb3_double_dueling.config import Config
 from sb3_double_dueling.config.hyperparams import (
     NORMALIZE_OPTIONS,
+    argument,
     as_list,
     keyword_arguments,
     merged,
@@ -34,6 +35,7 @@ from sb3_double_dueling.envs.adapting import AdaptedActions
 from sb3_double_dueling.presets import ALGOS, PRESETS, RECIPE
 from sb3_double_dueling.training.masks import MaskReader
 
+_SCHEDULES = ("learning_rate", "exploration_schedule")
 _ADAPTED = "sb3_double_dueling.envs.adapted"
 
 
@@ -73,6 +75,15 @@ class PresetManager(ExperimentManager):
             entry["normalize"] = statistics.exists()
         print(f"Hyperparameters from {PRESETS.get(self.source, self.source)}: {entry}")
         return entry, OrderedDict(sorted(entry.items()))
+
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        """rl_zoo3 reads no schedule but ``lin_``, and no class's name inside a mapping."""
+        names = [name for name in _SCHEDULES if str(hyperparams.get(name)).endswith(")")]
+        names += ["priority_beta"] * isinstance(hyperparams.get("priority_beta"), str)
+        names += ["policy_kwargs"] * isinstance(hyperparams.get("policy_kwargs"), dict)
+        own = {name: argument(name, hyperparams.pop(name)) for name in names if self.algo in ALGOS}
+        others, *wrappers = super()._preprocess_hyperparams(hyperparams)
+        return others | own, *wrappers
 
     def learn(self, model: BaseAlgorithm) -> None:
         with mock.patch.object(callbacks, "evaluate_policy", _evaluate_policy):

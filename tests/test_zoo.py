@@ -56,6 +56,17 @@ def test_train_uses_our_class_and_preset_and_enjoy_plays_it(algo, model_class, e
     assert re.search(r"\d+ Episodes\nMean reward", capsys.readouterr().out)
 
 
+def test_a_file_may_name_schedules_and_classes(tmp_path):
+    (tmp_path / "mine.yml").write_text(
+        "n_timesteps: 64\nlearning_rate: LinearSchedule(0.5, 0.25, 1.0)\n"
+        "exploration_schedule: ExponentialSchedule(1.0, 0.5, 10)\npolicy_kwargs: {activation_fn: nn.Tanh}\n"
+    )
+    assert main(["zoo", "train", "--algo", "dddqn", "--env", "CartPole-v1", "-conf", "mine.yml", *QUICK]) == 0
+    model = DoubleDuelingDQN.load(next(tmp_path.glob("logs/dddqn/*/*.zip")))
+    assert (model.lr_schedule(0), model.exploration_schedule.end) == (0.25, 0.5)
+    assert model.policy.activation_fn.__name__ == "Tanh"
+
+
 def test_a_preset_can_be_named_as_the_conf_file(tmp_path):
     main(["zoo", "train", "--algo", "ddqrdqn", "--env", "DrugDosing-v0", "--conf-file", "rainbow", *QUICK])
     model = DoubleDuelingQRDQN.load(next(tmp_path.glob("logs/ddqrdqn/*/*.zip")))

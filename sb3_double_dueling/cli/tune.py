@@ -14,7 +14,7 @@ from sb3_double_dueling.cli.arguments import (
 _NUMBERS = {
     "trials": "how many settings to try in all (default: 50, or what --minutes allows)",
     "steps": "env steps a run (default: n_timesteps)",
-    "max_seeds": "the most fresh seeds for the final comparison (default: 30)",
+    "max_seeds": "the most fresh seeds for the final comparison (default: 40)",
     "first_seed": "all seeds are at least this (default: 1000)",
 }
 _OTHERS = ("minutes", "space", "resume", "populations", "jobs", "dask")

@@ -51,7 +51,7 @@ class StudyFolder:
         """What :meth:`save_study` wrote."""
         if not self._study_file.is_file():
             raise ValueError(f"{self.path} holds no study: it has no study.json. Choose another folder.")
-        study = _read_json(self._study_file, "Restore it, or choose another folder.")
+        study = read_json(self._study_file, "Restore it, or choose another folder.")
         if not isinstance(study, dict) or "format_version" not in study:
             raise ValueError(f"{self._study_file} was not written by `compare`. Choose another folder.")
         check_format_version(study["format_version"], FORMAT_VERSION, str(self._study_file))
@@ -91,10 +91,10 @@ class StudyFolder:
             )
         design, used = self.design(), {name.rpartition("seed")[0] for name in self.finished()}
         old = {c.arm: c for c in design.cells if run_name(c.setting, c.variant, 0)[:-5] in used}
-        differences = [*_differences(study["definition"], json.loads(json.dumps(definition)))] or [
+        differences = [*differences_between(study["definition"], json.loads(json.dumps(definition)))] or [
             f"in {arm or 'its arm'}, {difference}"
             for arm in old.keys() & cells.keys()
-            for difference in _differences(old[arm].config, json.loads(json.dumps(cells[arm].config)))
+            for difference in differences_between(old[arm].config, json.loads(json.dumps(cells[arm].config)))
         ]
         if text := "; ".join(differences):
             raise ValueError(f"{self.path} holds a different study ({text}). Choose another folder.")
@@ -149,7 +149,7 @@ class StudyFolder:
     def records(self) -> dict[str, dict[str, Any]]:
         remedy = "Delete it, and the study will repeat that run."
         names = sorted(self.finished())
-        return {name: _read_json(self.path / "runs" / f"{name}.json", remedy) for name in names}
+        return {name: read_json(self.path / "runs" / f"{name}.json", remedy) for name in names}
 
     def failures(self) -> dict[str, str]:
         """The traceback of each planned run whose last try failed."""
@@ -160,17 +160,17 @@ class StudyFolder:
         return self.path / "failures" / f"{name}.txt"
 
 
-def _read_json(path: Path, remedy: str) -> Any:
+def read_json(path: Path, remedy: str) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). {remedy}") from error
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+def differences_between(old: Any, new: Any, key: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for inner in old | new:
-            yield from _differences(old.get(inner), new.get(inner), inner)
+            yield from differences_between(old.get(inner), new.get(inner), inner)
     elif old != new:
         there, here = ("unset" if value is None else repr(value) for value in (old, new))
         yield f"{key} is {there} there and {here} here"

@@ -34,7 +34,7 @@ _STEP_SECONDS, _UPDATE_SECONDS, _FLOP_SECONDS = 10e-6, 50e-6, 1 / 40e9
 _GPU_TURN, _GPU_CONTEXT = 1e-3, 1e9
 
 
-class _Cost(NamedTuple):
+class Cost(NamedTuple):
     """Of one member."""
 
     #: Runs with equal keys can be stacked.
@@ -77,8 +77,8 @@ def plan(runs: Sequence[Run], workers: int, local: bool = True) -> list[Job]:
 
     :param local: Whether they run on this machine, and so may use its GPU.
     """
-    costs: dict[int, _Cost | str] = {}
-    alike: dict[Hashable, list[tuple[Run, _Cost]]] = {}
+    costs: dict[int, Cost | str] = {}
+    alike: dict[Hashable, list[tuple[Run, Cost]]] = {}
     singles: list[Job] = []
     groups: list[_Group] = []
     for run in runs:
@@ -112,7 +112,7 @@ def _shared_out(groups: list[_Group], workers: int) -> list[Job]:
     return [job for _, job in sorted(jobs, key=itemgetter(0))]
 
 
-def _group(runs: list[Run], cost: _Cost, workers: int, local: bool) -> _Group | str:
+def _group(runs: list[Run], cost: Cost, workers: int, local: bool) -> _Group | str:
     """How runs that are alike train together, or why they do not."""
     memory = psutil.virtual_memory().available / 2 / min(workers, joblib.cpu_count())
     if cost.device and th.device(cost.device).type not in MOST_MEMBERS:
@@ -132,7 +132,7 @@ def _group(runs: list[Run], cost: _Cost, workers: int, local: bool) -> _Group | 
     return _Group(runs, device, math.ceil(len(runs) / most), len(runs) * cost.seconds(device))
 
 
-def _device(cost: _Cost, n_runs: int, workers: int, memory: float) -> str:
+def _device(cost: Cost, n_runs: int, workers: int, memory: float) -> str:
     if cost.device:
         return str(get_device(cost.device))  # as in SB3, the CPU stands in for a missing GPU
     size, sharers = min(cost.most("cuda", memory), math.ceil(n_runs / workers)), min(workers, n_runs)
@@ -148,19 +148,19 @@ def _gpu_bytes() -> int:
         return 0
 
 
-def _cost(run: Run) -> _Cost | str:
+def _cost(run: Run) -> Cost | str:
     """What a run would cost in a population, or why it cannot be in one."""
     if run.has_callbacks:
         return "it has callbacks, which may look at any step"
     try:
         with private_rngs(0, CPU), closing(run.config.make_env(0)) as env:
             model = run.make_model(env, device="cpu")
-            return obstacle(model, run.config.n_timesteps) or _estimate(run, model)
+            return obstacle(model, run.config.n_timesteps) or estimate(run, model)
     except Exception as error:  # alone, the run will either work or report it
         return f"its trial failed ({type(error).__name__})"
 
 
-def _estimate(run: Run, model: DoubleDuelingBase) -> _Cost:
+def estimate(run: Run, model: DoubleDuelingBase) -> Cost:
     steps, settings, net = run.config.n_timesteps, model.watcher.settings, model._online_net()
     with FlopCounterMode(display=False) as counter, th.no_grad():
         net(net.obs_to_tensor(model.observation_space.sample())[0])
@@ -176,7 +176,7 @@ def _estimate(run: Run, model: DoubleDuelingBase) -> _Cost:
     shared = given | vars(settings) | {name: getattr(model, name) for name in ("policy_kwargs", "n_envs")}
     shared |= {"buffer_size": rows, "algo": type(model), "policy": model.policy_class, "device": device}
     key = {name: joblib.hash(cloudpickle.dumps(shared[name])) for name in shared.keys() - SCALARS}
-    return _Cost(
+    return Cost(
         # A script's class is pickled with its variables, which the trials may have changed.
         key=(env if isinstance(env, str) else id(env), frozenset(key.items())),
         device=device,

@@ -2,8 +2,10 @@
 
 import json
 import math
+import shutil
 from collections import Counter
 from itertools import chain
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +18,7 @@ from sb3_double_dueling import DoubleDuelingDQN, DoubleDuelingQRDQN, Exponential
 from sb3_double_dueling.cli import main
 from sb3_double_dueling.config import load_config
 from sb3_double_dueling.experiments import comparison
+from sb3_double_dueling.experiments import runner as runner_module
 from sb3_double_dueling.experiments.arms import Base, read_arms
 from sb3_double_dueling.experiments.tuning import clock, tuner
 from sb3_double_dueling.experiments.tuning.default_space import default_space
@@ -367,3 +370,18 @@ def test_a_real_search_beats_a_start_that_cannot_learn_and_knows_its_env():
     )
     with pytest.raises(ValueError, match="runs of another"):
         search(env=bandit(3), **options)
+
+
+def stored_search(out):
+    """The call that wrote ``fixtures/search_1``."""
+    options = {"space": {"gamma": [0.9]}, "hyperparams": START, "steps": 20, "max_seeds": 5, "jobs": 1}
+    return tune(ENV, out, 2, gap_kwargs={"n_streams": 2, "n_states": 4}, resume=True, **options)
+
+
+@pytest.mark.parametrize("folder", sorted((Path(__file__).parents[1] / "fixtures").glob("search_*")))
+def test_a_stored_search_opens_whole_and_runs_nothing_again(folder, monkeypatch):
+    monkeypatch.setattr(runner_module, "plan", None)
+    monkeypatch.setattr(comparison, "write_report", lambda _: None)
+    tuning = stored_search(shutil.copytree(folder, "copy"))
+    assert (len(tuning.trials), tuning.verdict.trial, tuning.verdict.effect.seeds) == (2, 1, 5)
+    assert Path("copy/best.yml").read_text() == (folder / "best.yml").read_text()

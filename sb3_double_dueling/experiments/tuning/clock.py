@@ -10,7 +10,7 @@ import numpy as np
 
 from sb3_double_dueling.common.wrappers import layers
 from sb3_double_dueling.experiments.design import FIRST_LOOK
-from sb3_double_dueling.experiments.planning import _estimate
+from sb3_double_dueling.experiments.planning import estimate
 from sb3_double_dueling.experiments.run import Run
 from sb3_double_dueling.experiments.tuning.folder import Plan
 from sb3_double_dueling.experiments.tuning.space import Draw, shapes
@@ -90,7 +90,7 @@ class Clock:
         run, times = self._run_of(draw), []
         try:
             with closing(run.config.make_env(0)) as env:
-                cost = _estimate(run, run.make_model(env, device="cpu"))
+                cost = estimate(run, run.make_model(env, device="cpu"))
                 with suppress(Exception):  # the runs report an env's errors
                     times = [time.perf_counter() for _ in islice(random_play(layers(env)[-1], 0), 12)]
         except ValueError:  # these settings do not go together, so their runs will fail at once

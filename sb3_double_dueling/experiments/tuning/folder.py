@@ -8,7 +8,7 @@ from typing import Any
 
 from sb3_double_dueling.common.files import check_format_version
 from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_unchanged
-from sb3_double_dueling.experiments.folder import StudyFolder, _differences, _read_json, write_text
+from sb3_double_dueling.experiments.folder import StudyFolder, differences_between, read_json, write_text
 from sb3_double_dueling.experiments.tuning.space import Draw
 
 FORMAT_VERSION = 1
@@ -46,7 +46,7 @@ class SearchFolder(StudyFolder):
 
     def study(self) -> dict[str, Any]:
         remedy = "Restore it, or choose another folder."
-        saved = _read_json(self._study_file, remedy) if self._study_file.is_file() else None
+        saved = read_json(self._study_file, remedy) if self._study_file.is_file() else None
         if not isinstance(saved, dict) or "format_version" not in saved:
             raise ValueError(f"{self.path} holds files that `tune` did not write. Choose another folder.")
         check_format_version(saved.pop("format_version"), FORMAT_VERSION, str(self._study_file))
@@ -59,7 +59,9 @@ class SearchFolder(StudyFolder):
                 path.unlink()
             return new
         old = Plan(**self.study())
-        if text := "; ".join([*_differences(old.definition, json.loads(json.dumps(new.definition)))][:4]):
+        if text := "; ".join(
+            [*differences_between(old.definition, json.loads(json.dumps(new.definition)))][:4]
+        ):
             raise ValueError(f"{self.path} holds a different search ({text}). Choose another folder.")
         check_unchanged(old.fingerprint, new.fingerprint, self.path, resume)
         return old

@@ -43,7 +43,7 @@ def tune(
     space: Mapping[str, Any] | str | os.PathLike | None = None,
     steps: int | None = None,
     hyperparams: str | os.PathLike | Mapping[str, Any] | None = None,
-    max_seeds: int = 30,
+    max_seeds: int = 40,
     first_seed: int = 1_000,
     gap_kwargs: Mapping[str, Any] | None = None,
     resume: bool = False,
