@@ -1,4 +1,4 @@
-"""Milliseconds for the calls other than learn(), beside the obvious subclass and SB3's DQN."""
+"""Milliseconds for the calls other than learn(), beside the simple subclass and SB3's DQN."""
 
 import statistics
 import subprocess
@@ -12,11 +12,11 @@ import numpy as np
 import torch as th
 from stable_baselines3 import DQN
 
-from benchmarks.speed.contenders import ObviousSubclass, build
+from benchmarks.speed.contenders import SimpleSubclass, build
 from benchmarks.speed.workloads import MAIN
 from sb3_double_dueling import DoubleDuelingDQN
 
-CLASSES = {"SB3": DQN, "obvious subclass": ObviousSubclass, "ours": DoubleDuelingDQN}
+CLASSES = {"SB3": DQN, "simple subclass": SimpleSubclass, "ours": DoubleDuelingDQN}
 
 
 def row(name: str, calls: list[Callable[[], Any]], number: int, rounds: int = 7) -> None:

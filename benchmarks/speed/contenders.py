@@ -28,7 +28,7 @@ COMMON = {
 }
 
 
-class ObviousSubclass(DQN):
+class SimpleSubclass(DQN):
     """Double and dueling as anyone would add them: our network, in SB3's own loop and update."""
 
     policy_aliases = DoubleDuelingDQN.policy_aliases
@@ -72,10 +72,10 @@ def sb3(workload: Workload, device: str) -> Advance:
     return _advance(build(QRDQN if workload.quantiles else DQN, workload, device))
 
 
-def obvious(workload: Workload, device: str) -> Advance | None:
+def simple(workload: Workload, device: str) -> Advance | None:
     """With noisy layers, only its updates are noisy: SB3 acts in evaluation mode."""
     noise = {"policy_kwargs": {"noisy": True}} if workload.options.get("noisy") else {}
-    return None if workload.quantiles else _advance(build(ObviousSubclass, workload, device, **noise))
+    return None if workload.quantiles else _advance(build(SimpleSubclass, workload, device, **noise))
 
 
 def sbx(workload: Workload, device: str) -> Advance:
@@ -150,7 +150,7 @@ def tianshou(workload: Workload, device: str) -> Advance:
 #: A timed round is too short for compile="auto" to choose capturing, so both of its choices are timed.
 CONTENDERS: dict[str, Callable[[Workload, str], Advance | None]] = {
     "SB3": sb3,
-    "obvious subclass": obvious,
+    "simple subclass": simple,
     "ours": partial(ours, compile=True),
     "ours, eager": partial(ours, compile=False),
     "ours, bfloat16": partial(ours, compile=True, mixed_precision=True),
