@@ -29,12 +29,13 @@ Layouts = dict[tuple[int, ...], tuple[bool, int]]
 
 
 class Agent(nn.Module):
-    """The greedy policy of a DQN or QR-DQN, frozen, with its statistics and frame stack inside.
+    """A frozen greedy policy for deployment, with its observation normalisation and frame stacking inside.
 
-    Get one from :meth:`load` or ``model.agent()``. Other wrappers stay outside: they are part of the env.
+    Get one from :meth:`load` or ``model.agent()``. Gymnasium wrappers are not included: apply them to the env
+    as in training.
 
-    :param model: Ours or stock. The agent keeps a copy of its network.
-    :param preprocessing: By default, that of the model's env or file.
+    :param model: A DQN or QR-DQN, stock or from this package. The agent keeps a copy of its network.
+    :param preprocessing: The Vec wrappers to reproduce. By default, those of the model's env or file.
     """
 
     def __init__(self, model: OffPolicyAlgorithm, preprocessing: Preprocessing | None = None) -> None:
@@ -53,7 +54,7 @@ class Agent(nn.Module):
         self.take_settings(model)
 
     def take_settings(self, model: OffPolicyAlgorithm) -> None:
-        """Read those of the model's settings that lie outside its network."""
+        """Copy the model's settings that are not part of its network."""
         self.gamma, self._compile = model.gamma, getattr(model, "compile", "auto")
         self.dueling: bool = getattr(model, "dueling", False)
         self.action_masking: bool = getattr(model, "action_masking", False)
@@ -62,9 +63,11 @@ class Agent(nn.Module):
 
     @classmethod
     def load(cls, path: PathOrFile, env: VecEnv | None = None) -> "Agent":
-        """Open a model file of ours, of SB3's ``DQN`` or of sb3-contrib's ``QRDQN``, on the CPU.
+        """Load a model saved by this package, SB3's ``DQN`` or sb3-contrib's ``QRDQN``, on the CPU.
 
-        :param env: For a file that does not record its Vec wrappers, an env wrapped as in training.
+        :param path: A saved model or a checkpoint.
+        :param env: An env wrapped as in training. It is needed only if the model was trained under Vec
+            wrappers that its file does not record, as with stock SB3.
         """
         return cls(sb3_double_dueling.load_model(path, env, "cpu"))
 
@@ -86,12 +89,14 @@ class Agent(nn.Module):
         self._statistics: dict[str, tuple[th.Tensor, th.Tensor, float]] = {}
         if (normalizer := steps.normalizer()) is not None and normalizer.norm_obs:
             if type(normalizer).normalize_obs is not VecNormalize.normalize_obs:
-                raise ValueError(f"An Agent cannot do what {type(normalizer).__name__} does. Use predict().")
+                raise ValueError(
+                    f"An Agent cannot reproduce what {type(normalizer).__name__} does. Use predict()."
+                )
             shapes = {key: part.mean.shape for key, part in by_key(normalizer.obs_rms).items()}
             if not shapes.items() <= {key: space.shape for key, space in self.inputs.items()}.items():
                 raise ValueError(
                     f"The VecNormalize statistics are for observations of shape {from_keys(shapes)}, which "
-                    "this model does not take. Give those of its training."
+                    "this model does not take. Pass the statistics that it was trained with."
                 )
             for key, part in by_key(normalizer.obs_rms).items():
                 deviation = np.sqrt(part.var + normalizer.epsilon)
@@ -125,13 +130,14 @@ class Agent(nn.Module):
         return columns + int(self.action_space.start), q_values, from_keys(frames)
 
     def reset(self) -> None:
-        """Forget the frames so far. Call it when an episode starts."""
+        """Clear the frame stack. Call this at the start of each episode."""
         self._state: Arrays | None = None
 
     def act(self, obs: Any, mask: Any = None) -> int | np.ndarray:
-        """The best legal action for one observation, as the env gave it: an int if the env's is Discrete.
+        """Return the best legal action: an int if the env's action space is Discrete, else an array.
 
-        :param mask: True for each legal action. A model that was trained with masks needs it.
+        :param obs: One observation, as the env returned it.
+        :param mask: True for each legal action. Required if the model was trained with action masking.
         """
         obs = self.adapter.observation(obs)
         batch = {key: np.asarray(part)[None] for key, part in self._parts(obs).items()}
@@ -140,7 +146,7 @@ class Agent(nn.Module):
     def step(
         self, observations: Arrays, masks: Any = None, starts: Any = None, rows: list[int] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The actions and the Q-values for one step of several envs, whose spaces are adapted already.
+        """Return actions and Q-values for a batch of envs, whose spaces must already be adapted.
 
         :param starts: True for each env whose episode has just begun, as a VecEnv's ``dones`` are.
         :param rows: If some envs have dropped out, the rows that the others had in the last step.
@@ -183,8 +189,9 @@ class Agent(nn.Module):
         if shape not in self._layouts[key]:
             raise ValueError(
                 f"This model's observation_space has {key or 'observations'} of shape "
-                f"{next(iter(self._layouts[key]), None)}, not {shape}. Give what one env gives, wrapped as "
-                "in training. A file of stock SB3 does not record its VecFrameStack."
+                f"{next(iter(self._layouts[key]), None)}, not {shape}. Pass the observation of a single env "
+                "that is wrapped as in training. A model saved by stock SB3 does not record its "
+                "VecFrameStack."
             )
 
     def check_env(self, env: gym.Env | VecEnv) -> None:
@@ -209,7 +216,7 @@ class Agent(nn.Module):
         It takes ``obs``, and ``mask`` if the model is masked, and gives ``action`` and ``q``. With a frame
         stack it also takes ``state`` and gives ``next_state``. A Dict's parts are ``obs_<key>`` and so on.
 
-        :param observation_space: The env's, if the model's file does not record the layout of its images.
+        :param observation_space: The env's space. Needed only if the model does not record its image layout.
         """
         if not all(map(find_spec, ("onnx", "onnxscript"))):
             raise ValueError('Export needs ONNX. Install it with: pip install "sb3-double-dueling[onnx]"')

@@ -24,18 +24,18 @@ def _checkpoints(folder: str | os.PathLike[str]) -> list[tuple[int, Path]]:
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
-    """The furthest checkpoint that :class:`RollingCheckpointCallback` left in ``folder``, if any."""
+    """Return the latest checkpoint that :class:`RollingCheckpointCallback` saved in ``folder``, or None."""
     return max(_checkpoints(folder), default=(0, None))[1]
 
 
 class RollingCheckpointCallback(BaseCallback):
-    """Writes ``checkpoint_<steps>_steps.ckpt`` at intervals, and keeps the last few.
+    """Save ``checkpoint_<steps>_steps.ckpt`` at regular intervals, and keep the latest few.
 
-    It writes between rollouts, when every other callback has finished with the last step.
+    It saves between rollouts, when every other callback has finished with the last step.
 
-    :param save_freq: Env steps between checkpoints, for any number of envs.
-    :param folder: Holds the checkpoints of this run and of no other.
-    :param keep: How many to keep. An older one goes only once a newer one is whole.
+    :param save_freq: Timesteps between checkpoints, counted over all envs.
+    :param folder: The folder for this run's checkpoints. Do not share it between runs.
+    :param keep: How many to keep. An old checkpoint is deleted only after a new one is fully written.
     """
 
     model: DoubleDuelingBase
@@ -53,8 +53,8 @@ class RollingCheckpointCallback(BaseCallback):
         for step, path in _checkpoints(self.folder):
             if step > self._last_step:
                 raise ValueError(
-                    f"{path} is further on than this run, which would overwrite it. Resume from it, "
-                    "delete it, or choose another folder."
+                    f"{path} is from a later timestep than this run, which would overwrite it. Resume from "
+                    "it, delete it, or choose another folder."
                 )
 
     def _on_rollout_start(self) -> None:

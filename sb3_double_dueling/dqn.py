@@ -17,29 +17,34 @@ from sb3_double_dueling.schedules import ExponentialSchedule
 class DoubleDuelingDQN(DoubleDuelingBase, DQN):
     """SB3's DQN with a Double target (van Hasselt et al. 2016) and a dueling head (Wang et al. 2016).
 
-    It takes ``DQN``'s arguments, in the same order and with the same defaults, and these:
+    It takes the arguments of ``DQN``, in the same order and with the same defaults, and these keyword-only
+    ones:
 
-    :param double: Whether the online network picks the next action, for the target network to score.
-    :param dueling: Whether the network learns Q as V + A - mean(A).
+    :param double: Whether the online network selects the next action and the target network evaluates it,
+        which reduces overestimation.
+    :param dueling: Whether the network learns a state value V and advantages A, with Q = V + A - mean(A).
     :param loss: "huber" or "mse".
     :param exploration_schedule: Epsilon as a function of the progress remaining, or an
-        ``ExponentialSchedule``. It replaces the other ``exploration_*`` arguments.
-    :param prioritized_replay: Whether to sample transitions in proportion to their TD error.
+        ``ExponentialSchedule``. It replaces SB3's ``exploration_*`` arguments.
+    :param prioritized_replay: Whether to use prioritized experience replay, which samples transitions with a
+        large TD error more often.
     :param priority_alpha: The exponent on the priorities; 0 samples uniformly.
-    :param priority_beta: The exponent on the importance weights, or a schedule of it. By default it
+    :param priority_beta: The exponent on the importance sampling weights, or a schedule for it. By default it
         rises from 0.4 to 1 over the run.
-    :param action_masking: Whether to play and bootstrap from only what the env allows, by its
-        ``action_masks()`` or its ``info["action_mask"]``.
-    :param noisy: Whether to explore with noisy dense layers, on top of epsilon.
-    :param normalize_observations: Whether the network standardises its input by running statistics.
-    :param normalize_rewards: Whether it learns in units of the returns' spread. Q stays in the env's.
-    :param layer_norm: Whether each hidden dense layer is normalised before its activation.
-    :param cut_returns: Whether an n-step return ends before a random action, which would bias it.
-    :param exploration_repeat: The most steps for which a random action is repeated.
-    :param objective: A target and a loss of your own.
-    :param compile: Whether to compile the update (CPU) or record it (CUDA). "auto" does so when the
-        run is long enough to pay for it and has no custom layer or objective.
-    :param mixed_precision: Whether updates use bfloat16, on devices that have it.
+    :param action_masking: Whether to use only legal actions, both for acting and in the TD target. The env
+        gives them through ``action_masks()`` or ``info["action_mask"]``.
+    :param noisy: Whether to explore with noisy linear layers, in addition to epsilon-greedy.
+    :param normalize_observations: Whether the network standardises observations with running statistics,
+        which are saved with it.
+    :param normalize_rewards: Whether to train on rewards divided by the running standard deviation of the
+        discounted return. Q-values are still reported in the env's units.
+    :param layer_norm: Whether to apply LayerNorm to each hidden linear layer, before its activation.
+    :param cut_returns: Whether to end an n-step return before an exploratory action, which would bias it.
+    :param exploration_repeat: The maximum number of steps for which a random action is repeated.
+    :param objective: A custom TD target and loss, as an instance of ``td.Objective``.
+    :param compile: Whether to run updates in ONNX Runtime (CPU) or as a CUDA graph (GPU). "auto" does so
+        unless the run is very short or has a custom layer or objective.
+    :param mixed_precision: Whether updates use bfloat16, on devices that support it.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

@@ -150,7 +150,9 @@ class ValueNetwork(SavedAlone):
         n_outputs, width = self.layers[-1].weight.shape  # type: ignore[misc]
         n_atoms = n_outputs // int(self.action_space.n)
         if not stream_arch and trunk_grad_scale != 1.0:
-            raise ValueError("trunk_grad_scale needs streams that stand apart: set stream_arch, e.g. [512].")
+            raise ValueError(
+                "trunk_grad_scale needs separate value and advantage layers: set stream_arch, e.g. [512]."
+            )
         if not stream_arch and self.net_arch and width < WIDE_LAYER and not self.options.match_parameters:
             width = min(2 * width, WIDE_LAYER)
             self.layers[-3] = nn.Linear(self.layers[-3].in_features, width)  # type: ignore[arg-type]

@@ -39,11 +39,11 @@ class Batch(NamedTuple):
 
 @dataclass
 class Values:
-    """What the two networks make of a batch. Each pass is made when it is first read, and only once.
+    """The online and target networks' outputs on a batch. Each forward pass runs once, when first needed.
 
-    :param run_online: Takes observations, and whether the result is to be differentiated.
-    :param double: The model's switch. A tensor lets it differ between the members of a ``vmap``.
-    :param distance: The model's loss.
+    :param run_online: Runs the online network. It takes observations, and whether gradients are needed.
+    :param double: Whether to use the Double target. A tensor lets this differ between the runs of a ``vmap``.
+    :param distance: The model's loss function.
     """
 
     batch: Batch
@@ -85,10 +85,10 @@ class Values:
 
 
 class Objective(nn.Module):
-    """What the online network is trained to do. Override :meth:`target`, :meth:`loss` or both.
+    """The TD target and the loss. Subclass it and override :meth:`target`, :meth:`loss` or both.
 
-    As it stands this is DQN, Double DQN (van Hasselt, Guez and Silver 2016) or QR-DQN, as the model's
-    settings say. Keep a coefficient that changes during a run in a buffer, and change it in place.
+    The defaults give DQN, Double DQN (van Hasselt, Guez and Silver 2016) or QR-DQN, depending on the model.
+    Keep a coefficient that changes during training in a torch buffer, and change it in place.
     """
 
     def target(self, q: Values, batch: Batch) -> th.Tensor:
@@ -108,7 +108,7 @@ def as_values(output: th.Tensor) -> th.Tensor:
 
 
 def expectation(values: th.Tensor) -> th.Tensor:
-    """Average out the atoms."""
+    """Average over the atoms axis, which holds the quantiles of QR-DQN and has size 1 for DQN."""
     return values.squeeze(1) if values.shape[1] == 1 else values.mean(dim=1)
 
 

@@ -205,7 +205,7 @@ def test_the_callback_keeps_the_last_few(tmp_path):
     }
     resumed = DoubleDuelingDQN.load_checkpoint(latest_checkpoint(tmp_path), env(), device="cpu")
     assert_same_weights(resumed.resume(RollingCheckpointCallback(24, tmp_path)), unbroken)
-    with pytest.raises(ValueError, match="further on than this run"):
+    with pytest.raises(ValueError, match="later timestep than this run"):
         make(env()).learn(112, RollingCheckpointCallback(24, tmp_path))
 
 

@@ -163,7 +163,10 @@ class Accelerator:
         self.failures[name] = reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         if self._warns and not isinstance(error, NoGain):
             self._warns = False
-            message = f"Running eagerly, which is slower: {reason}. Pass compile=False to skip the attempt."
+            message = (
+                f"Running eagerly (in plain PyTorch), which is slower: {reason}. Pass compile=False to skip "
+                "the attempt."
+            )
             warnings.warn(message, EagerFallbackWarning, stacklevel=2)
 
 

@@ -1,4 +1,4 @@
-"""Find out whether Double and Dueling help on an env: `compare`, with the 2x2 as its arms."""
+"""Find out whether Double and Dueling help on an env, by comparing DQN, Double, Dueling and both."""
 
 import argparse
 from functools import partial

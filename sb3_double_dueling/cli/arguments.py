@@ -46,12 +46,24 @@ def device(text: str) -> str:
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options that :func:`config_from_arguments` reads. The command adds the positional ``env``."""
     add = parser.add_argument_group("env and hyperparameters").add_argument
-    add("--algo", choices=list(ALGOS), help="default: the preset's or file's, else dddqn")
-    source = "a preset, or a YAML file in rl_zoo3's format (default: the env's preset, else the recipe)"
+    add(
+        "--algo",
+        choices=list(ALGOS),
+        help="Double Dueling DQN or QR-DQN (default: as the preset or file says, else dddqn)",
+    )
+    source = (
+        "a preset's name, or a YAML file of hyperparameters in rl_zoo3's format (default: the env's "
+        "preset, else the general-purpose `recipe`)"
+    )
     add("--preset", "--hyperparams", dest="hyperparams", metavar="NAME_OR_FILE", help=source)
     for flag, dest, metavar, text in [
-        ("--set", "overrides", "KEY=VALUE", "a setting, like gamma=0.9 or policy_kwargs.net_arch=[32,32]"),
-        ("--env-arg", "env_args", "KEY=VALUE", "an argument of the env"),
+        (
+            "--set",
+            "overrides",
+            "KEY=VALUE",
+            "override one hyperparameter, like gamma=0.9 or policy_kwargs.net_arch=[32,32]",
+        ),
+        ("--env-arg", "env_args", "KEY=VALUE", "a keyword argument for the env"),
         ("--wrapper", "wrappers", "CLASS", "an env wrapper's dotted path, or 'PATH: {argument: value}'"),
         ("--import", "imports", "MODULE", "a module to import first, such as one that registers the env"),
     ]:
@@ -84,7 +96,9 @@ def assignments(flag: str, texts: list[str]) -> Iterator[tuple[str, str]]:
 
 def add_saved_model_arguments(parser: argparse.ArgumentParser, writes: bool = True) -> None:
     """Add the options that ``SavedModel.open`` reads, and ``--force`` for a command that writes a file."""
-    parser.add_argument("model", type=user_path, help="a .zip of ours, DQN's or QRDQN's, or a run folder")
+    parser.add_argument(
+        "model", type=user_path, help="a saved model (also of stock DQN or QRDQN), or a run folder"
+    )
     parser.add_argument("env", nargs="?", help="an env id (default: the one that the model was trained on)")
     parser.add_argument("--seed", type=seed_number, default=0, help="the env's seed (default: 0)")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Find out which settings or algorithms are better on an env, adding seeds until there is a verdict."""
+"""Compare hyperparameters or algorithms on an env, adding seeds until the result is clear."""
 
 import argparse
 import sys
@@ -14,21 +14,24 @@ if TYPE_CHECKING:
 
 # The options that are arguments of `compare`, which has the defaults.
 _NUMBERS = {
-    "seeds": "run exactly this many seeds, and look once",
-    "max_seeds": "otherwise look at 5, 10, 20, ... seeds, up to this many (default: 40 or more, by the arms)",
-    "first_seed": "the seeds count from here (default: 0)",
-    "steps": "env steps a run (default: n_timesteps)",
-    "episodes": "stop a run sooner, after this many episodes",
-    "evaluations": "measurements a run (default: 10)",
+    "seeds": "run exactly this many seeds, and test the difference once",
+    "max_seeds": "otherwise test after 5, 10, 20, ... seeds, up to this many (default: 40 or more)",
+    "first_seed": "the first seed (default: 0)",
+    "steps": "timesteps per run (default: n_timesteps)",
+    "episodes": "stop a run after this many episodes, if that comes first",
+    "evaluations": "evaluations per run (default: 10)",
 }
 _OTHERS = ("margin", "keep_models", "resume", "populations", "jobs", "dask", "hyperparams", "algo", "imports")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_study_arguments(parser)
-    arm = "a name and its settings, like `--arm low gamma=0.9`; the name may be a preset, a file, PPO, ..."
+    arm = (
+        "one configuration to compare: a name and its hyperparameters, like `--arm low gamma=0.9`; the "
+        "name may also be a preset, a YAML file or an algorithm such as PPO"
+    )
     parser.add_argument("--arm", nargs="+", action="append", metavar=("NAME", "KEY=VALUE"), help=arm)
-    parser.add_argument("--descriptive", action="store_true", help="run even if no verdict is possible")
+    parser.add_argument("--descriptive", action="store_true", help="run even with too few seeds to test")
 
 
 def add_study_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +40,12 @@ def add_study_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help="the study's folder (default: runs/COMMAND-ENV)")
     for name, text in _NUMBERS.items():
         add(f"--{name.replace('_', '-')}", type=whole_number(0), metavar="N", help=text)
-    add("--margin", type=float, metavar="SCORE", help="a difference that does not matter (default: 5%%)")
+    add(
+        "--margin",
+        type=float,
+        metavar="SCORE",
+        help="the largest difference in score that does not matter (default: 5%% of the score)",
+    )
     sweep = "values to compare, like gamma=0.9,0.99 or env_kwargs.noise=0,1; repeat it for a grid"
     add("--sweep", action="append", default=[], metavar="KEY=A,B", help=sweep)
     add("--resume", action="store_true", help="reuse finished runs even if the env may have changed")
@@ -46,9 +54,9 @@ def add_study_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-populations",
         dest="populations",
         action="store_false",
-        help="train one run at a time in a process",
+        help="train one run at a time in each process, instead of many together",
     )
-    add("--jobs", type=int, metavar="N", help="processes (default: one a core)")
+    add("--jobs", type=int, metavar="N", help="worker processes (default: one per core)")
     add("--dask", metavar="ADDRESS", help="run on the Dask cluster that has this scheduler")
     add_config_arguments(parser)
 

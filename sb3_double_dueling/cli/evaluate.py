@@ -1,4 +1,4 @@
-"""Score a saved model over whole episodes, with an interval and beside random play."""
+"""Evaluate a saved model: its mean return with a confidence interval, and a random policy's."""
 
 import argparse
 from contextlib import closing
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-episode-steps",
         type=whole_number(1),
         metavar="N",
-        help="where an episode that has not ended is cut (default: 30,000)",
+        help="cut an episode off after this many steps (default: 30,000)",
     )
 
 

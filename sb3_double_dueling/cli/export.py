@@ -1,4 +1,4 @@
-"""Write a saved model as one ONNX file, with its statistics, frame stack and masks inside."""
+"""Export a saved model as one ONNX file, with normalisation, frame stacking and masking inside."""
 
 import argparse
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Measure how far a saved model's Q is from its returns, plot that, and say what holds it back."""
+"""Measure and plot how much a saved model's Q-values overestimate, and diagnose its training."""
 
 import argparse
 from contextlib import closing
@@ -16,10 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # Only what the user gives is passed on, so that the defaults stay the estimator's.
     group = parser.add_argument_group("measurement", argument_default=argparse.SUPPRESS)
     number = whole_number(1)
-    group.add_argument("--n-streams", type=number, metavar="N", help="more narrow the interval")
-    group.add_argument("--n-states", type=number, metavar="N", help="states scored in each stream")
-    group.add_argument("--max-steps", type=number, metavar="N", help="the most env steps to spend")
-    group.add_argument("--epsilon", type=float, help="the chance of a random action")
+    group.add_argument(
+        "--n-streams",
+        type=number,
+        metavar="N",
+        help="parallel evaluation envs; more give a narrower confidence interval",
+    )
+    group.add_argument("--n-states", type=number, metavar="N", help="states to score in each evaluation env")
+    group.add_argument("--max-steps", type=number, metavar="N", help="the maximum number of env steps")
+    group.add_argument("--epsilon", type=float, help="the probability of a random action")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -89,7 +89,7 @@ class RunFolder:
 
     def checkpoint_to_resume(self) -> Path:
         if (checkpoint := latest_checkpoint(self.checkpoints)) is None:
-            raise ValueError(f"{self.folder} has no checkpoint to go on from. Start a new run.")
+            raise ValueError(f"{self.folder} has no checkpoint to resume from. Start a new run.")
         return checkpoint
 
     def extended(self, at: int, steps: int) -> "RunFolder":
@@ -177,5 +177,8 @@ def stage_beside(model: DoubleDuelingBase, run: RunFolder, settings: dict[str, A
     except Exception as error:
         if is_from_user_code(error):
             raise
-        print("This env cannot be played beside itself, so it is measured only after training.")
+        print(
+            "A second instance of this env cannot run during training, so the model is evaluated only "
+            "afterwards."
+        )
         return None

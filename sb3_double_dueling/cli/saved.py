@@ -149,9 +149,12 @@ def _preprocessing(
         elif is_needed or nearby:
             remedy = "Give them with --vec-normalize FILE, or say --vec-normalize none."
             if final:
-                remedy = f"Those of the run's end may differ. To use them, add --vec-normalize {final}."
+                remedy = (
+                    "The statistics from the end of the run may differ. To use them, add --vec-normalize "
+                    f"{final}."
+                )
             sign = "it needs" if is_needed else f"{nearby[0]} suggests"
-            raise ValueError(f"{path} has no statistics of VecNormalize, which {sign}. {remedy}")
+            raise ValueError(f"{path} has no statistics from VecNormalize, which {sign}. {remedy}")
     if named is not None:
         steps.statistics = None if named.lower() == "none" else Path(named).expanduser().read_bytes()
         with suppress(Exception):  # unpickling other bytes can raise anything

@@ -1,4 +1,4 @@
-"""Train an agent, and save it with its curves and a GIF in a new folder."""
+"""Train and evaluate an agent, and save it with TensorBoard logs and a GIF in a new folder."""
 
 import argparse
 import json
@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     steps = whole_number(1)
     parser.add_argument("env", nargs="?", help="an env id, such as MiniPong-v0")
     parser.add_argument(
-        "--steps", type=steps, help="the run's length (default: the preset's); with --resume, more extends it"
+        "--steps",
+        type=steps,
+        help="total timesteps (default: the preset's); with --resume, a larger total extends the run",
     )
     parser.add_argument("--seed", type=seed_number, help="default: 0")
     parser.add_argument(
@@ -50,12 +52,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=True,
         type=user_path,
         metavar="RUN_FOLDER",
-        help="go on from a run's last checkpoint (default: the newest unfinished run)",
+        help="resume from a run's last checkpoint (default: the newest unfinished run)",
     )
     measuring = parser.add_mutually_exclusive_group()
-    gaps = "measure the gap in full this often (default: all measuring fits in a tenth of the run's steps)"
+    gaps = (
+        "also measure the prediction gap in full every N timesteps (default: evaluation uses at most a "
+        "tenth as many steps as training)"
+    )
     measuring.add_argument("--gap-every", type=steps, metavar="STEPS", help=gaps)
-    measuring.add_argument("--no-eval", action="store_true", help="measure nothing, and keep no best model")
+    measuring.add_argument(
+        "--no-eval", action="store_true", help="skip all evaluation, and save no best model"
+    )
     saves = "steps between checkpoints (default: a twentieth of the run, at least 10,000)"
     parser.add_argument("--checkpoint-every", type=steps, metavar="STEPS", help=saves)
     parser.add_argument("--no-gif", action="store_true", help="do not record the trained agent")
@@ -119,7 +126,7 @@ def _run_to_resume(args: argparse.Namespace) -> "RunFolder":
         steps = f" --steps {args.steps}" if (args.steps or 0) > length else ""
         raise ValueError(
             f"{found.folder} was started with other settings ({', '.join(changed)}), which its config.json "
-            f"lists. Go on with those by running: {_resume_command(found, args)}{steps}"
+            f"lists. To resume with those, run: {_resume_command(found, args)}{steps}"
         )
     return found
 
@@ -198,7 +205,7 @@ def _train(
                 print(f"Training finished, and the model is in {path}")
             raise
     if saver.stopped:
-        print(f"Stopped at step {model.num_timesteps:,} with a checkpoint. To go on, run:")
+        print(f"Stopped at step {model.num_timesteps:,} with a checkpoint. To resume, run:")
         print(f"  {_resume_command(current, args)}")
         return 128 + saver.received
 
@@ -224,13 +231,16 @@ def _print_outcome(outcome: "Outcome", model: "DoubleDuelingBase", folder: Path)
         print(f"Training:   {mean} (its last {len(recent)} episode(s), with exploration)")
     if outcome.rival:
         step, score = outcome.rival
-        print(f"Earlier:    {score.figures()}; the best until now, of step {step:,}")
+        print(f"Earlier:    {score.figures()}; the best so far, from step {step:,}")
         print(f"Best model: the {'last' if outcome.best_step == model.num_timesteps else 'earlier'} one")
     else:
         print("Best model: the last one, as no earlier one was measured")
     if is_rough:
-        print("Few episodes fit in a tenth of the run's steps, so the scores and the diagnosis are rough.")
-        print(f"For a surer score, run: {shlex.join([PROGRAM, 'evaluate', str(folder)])}")
+        print(
+            "Few evaluation episodes fit in a tenth of the run's timesteps, so the scores and the "
+            "diagnosis are rough."
+        )
+        print(f"For a more precise score, run: {shlex.join([PROGRAM, 'evaluate', str(folder)])}")
     if outcome.gap:
         print("", outcome.gap.summary(omit=("Verdict", "Score")), sep="\n")
     if outcome.findings is not None:

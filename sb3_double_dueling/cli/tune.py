@@ -1,4 +1,4 @@
-"""Search for better settings on an env, and check the winner against the start on fresh seeds."""
+"""Tune hyperparameters on an env, and check on fresh seeds that the winner is really better."""
 
 import argparse
 import sys
@@ -12,10 +12,10 @@ from sb3_double_dueling.cli.arguments import (
 
 # The options that are arguments of `tune`, which has the defaults.
 _NUMBERS = {
-    "trials": "how many settings to try in all (default: 50, or what --minutes allows)",
-    "steps": "env steps a run (default: n_timesteps)",
+    "trials": "the total number of trials (default: 50, or what --minutes allows)",
+    "steps": "timesteps per run (default: n_timesteps)",
     "max_seeds": "the most fresh seeds for the final comparison (default: 40)",
-    "first_seed": "all seeds are at least this (default: 1000)",
+    "first_seed": "the lowest seed to use (default: 1000)",
 }
 _OTHERS = ("minutes", "space", "resume", "populations", "jobs", "dask")
 
@@ -24,13 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("env", metavar="ENV", help="an env id, or module:id")
     add("--out", metavar="DIR", help="the search's folder (default: runs/tune-ENV)")
-    add("--minutes", type=float, metavar="M", help="the time for everything, final comparison included")
+    add("--minutes", type=float, metavar="M", help="total time budget, including the final comparison")
     for name, text in _NUMBERS.items():
         add(f"--{name.replace('_', '-')}", type=whole_number(0), metavar="N", help=text)
-    add("--space", metavar="FILE", help="a YAML file that gives each setting a list of values or a range")
+    add(
+        "--space",
+        metavar="FILE",
+        help="a YAML file that gives each hyperparameter a list of values or a range",
+    )
     add("--resume", action="store_true", help="reuse finished runs even if the env may have changed")
     add("--no-populations", dest="populations", action="store_false", help="train runs one at a time")
-    add("--jobs", type=int, metavar="N", help="processes (default: one a core)")
+    add("--jobs", type=int, metavar="N", help="worker processes (default: one per core)")
     add("--dask", metavar="ADDRESS", help="run on the Dask cluster that has this scheduler")
     add_config_arguments(parser)
 

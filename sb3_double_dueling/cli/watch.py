@@ -11,12 +11,14 @@ MAX_GIF_FRAMES = 5000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_saved_model_arguments(parser)
-    parser.add_argument("--gif", type=user_path, metavar="FILE", help="write a GIF, and open no window")
-    parser.add_argument("--episodes", type=whole_number(1), default=3, help="how many to play (default: 3)")
+    parser.add_argument(
+        "--gif", type=user_path, metavar="FILE", help="write a GIF instead of opening a window"
+    )
+    parser.add_argument("--episodes", type=whole_number(1), default=3, help="episodes to play (default: 3)")
     parser.add_argument(
         "--max-steps",
         type=whole_number(1),
-        help="over all episodes (default: 1000 for a GIF, else no limit)",
+        help="total steps over all episodes (default: 1000 for a GIF, else no limit)",
     )
     parser.add_argument("--fps", type=whole_number(1, 1000), help="frames per second (default: the env's)")
 

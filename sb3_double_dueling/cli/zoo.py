@@ -7,7 +7,9 @@ from importlib import import_module
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", choices=["train", "enjoy"])
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own: see `zoo train -h`")
+    parser.add_argument(
+        "arguments", nargs=argparse.REMAINDER, help="passed on to the script: see `zoo train -h`"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

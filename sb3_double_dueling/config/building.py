@@ -55,6 +55,8 @@ def _for_object(entry: dict[str, Any], env: VecEnv, overrides: Mapping[str, Any]
     """The entry for an env that is made already."""
     for key, value in overrides.items():
         if key.partition(".")[0] in _TOO_LATE or (key == "n_envs" and value != env.num_envs):
-            raise ValueError(f"{key} cannot change an env that is made already. Pass its id or a factory.")
+            raise ValueError(
+                f"{key} cannot change an env that already exists. Pass its id, or a function that builds it."
+            )
     entry = {key: value for key, value in entry.items() if key not in _TOO_LATE}
     return entry | ({"n_envs": env.num_envs} if entry.get("recipe") else paced(entry, env.num_envs))

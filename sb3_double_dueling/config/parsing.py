@@ -172,6 +172,6 @@ def _evaluate(node: ast.expr) -> Any:
         case ast.Constant() | ast.UnaryOp(ast.USub() | ast.UAdd(), ast.Constant()):
             return ast.literal_eval(node)
     raise ValueError(
-        f"`{ast.unparse(node)}` would have to be run. Write its value out: only literals, class names "
-        f"and calls of {', '.join(_CALLABLE_NAMES)} are read."
+        f"`{ast.unparse(node)}` would have to be run as code. Write its value instead: only literals, class "
+        f"names and calls of {', '.join(_CALLABLE_NAMES)} are read."
     )

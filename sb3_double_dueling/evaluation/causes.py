@@ -28,9 +28,9 @@ def too_few_updates(run: Evidence, ails: bool) -> Finding | None:
         settings = {"train_freq": max(4 // model.n_envs, 1), "gradient_steps": max(model.n_envs // 4, 1)}
     return Finding(
         "too_few_updates",
-        f"{model._n_updates:,} updates at a mean rate of {run.mean_rate:.2g} can move a weight by "
-        f"{travel:.2g} at most.",
-        "The network is still much as it began.",
+        f"{model._n_updates:,} gradient steps at a mean learning rate of {run.mean_rate:.2g} can move a "
+        f"weight by {travel:.2g} at most.",
+        "The network has hardly changed since it was initialised.",
         *advise(model, **settings),
     )
 
@@ -42,7 +42,7 @@ def masks_unused(run: Evidence, ails: bool) -> Finding | None:
         "masks_unused",
         f"The env forbids some actions in {run.masked_share:.0%} of its states, and {run.illegal_share:.1%} "
         "of the agent's actions are forbidden ones.",
-        "It spends its steps on learning what the env's masks would have told it.",
+        "The agent wastes timesteps on learning what the env's action masks already say.",
         *advise(run.model, action_masking=True),
     )
 
@@ -57,10 +57,12 @@ def no_reward(run: Evidence, ails: bool) -> Finding | None:
         return None
     return Finding(
         "no_reward",
-        f"Every random episode, and nearly every one of training, had the return {number(returns[0])}.",
+        f"Every random episode, and nearly every training episode, had the return {number(returns[0])}.",
         "Exploration has hardly ever reached a reward, so there is nothing to learn from.",
         *advise(
-            run.model, "If that fails, reward progress, or start nearer the goal.", **more_exploration(run)
+            run.model,
+            "If that fails, add rewards for progress (reward shaping), or start episodes nearer the goal.",
+            **more_exploration(run),
         ),
     )
 
@@ -70,8 +72,9 @@ def learning_rate_too_high(run: Evidence, ails: bool) -> Finding | None:
         return None
     return Finding(
         "learning_rate_too_high",
-        f"The rate reached {run.peak_rate:.2g}, and {run.dead_share:.0%} of a layer's units are dead.",
-        "Steps of this size overshoot, and switch units off for good.",
+        f"The learning rate reached {run.peak_rate:.2g}, and {run.dead_share:.0%} of a layer's units are "
+        "dead.",
+        "Gradient steps of this size overshoot, and can switch ReLU units off permanently.",
         *advise(run.model, learning_rate=USUAL_RATE),
     )
 
@@ -106,7 +109,7 @@ def unscaled_rewards(run: Evidence, ails: bool) -> Finding | None:
     return Finding(
         "unscaled_rewards",
         f"Discounted returns are of size {run.return_size:.3g}, and Q of size {abs(run.predicted):.3g}.",
-        "The network cannot grow to values this large in time."
+        "The network cannot reach Q-values this large within the run."
         if size >= low
         else "Differences this small are lost in the noise of the network's updates.",
         *advise(run.model, "VecNormalize does that too.", normalize_rewards=True),
@@ -122,7 +125,7 @@ def too_few_target_copies(run: Evidence, ails: bool) -> Finding | None:
     settings = {"target_update_interval": round(max(wanted, 10 * model.num_timesteps / model._n_updates))}
     return Finding(
         "too_few_target_copies",
-        f"The target network was copied {number(run.target_copies)} times, so Q sees {number(run.reach)} "
+        f"The target network was updated {number(run.target_copies)} times, so Q sees {number(run.reach)} "
         f"steps ahead. Rewards matter for about {number(horizon)}.",
         "Later rewards have not reached Q yet. Any gap between Q and the returns comes from that.",
         *advise(model, **settings | ({"tau": 1.0} if model.tau < 1 else {})),
@@ -139,7 +142,7 @@ def gamma_too_low(run: Evidence, ails: bool) -> Finding | None:
         "gamma_too_low",
         f"A gamma of {run.model.gamma} looks {number(run.discount_horizon)} steps ahead, in episodes of "
         f"{number(run.episode_length)}.",
-        "What an action leads to later than that hardly counts.",
+        "Rewards that come later than that are almost ignored.",
         *advise(run.model, gamma=0.99),
     )
 
@@ -163,7 +166,7 @@ def diverged(run: Evidence, ails: bool) -> Finding | None:
     return Finding(
         "diverged",
         f"Q reaches {run.largest_q:.3g}, where rewards like those seen add up to {number(bound)} at most.",
-        "Q learns from its own errors faster than rewards correct them.",
+        "The Q-values have diverged: bootstrapping amplifies their errors faster than rewards correct them.",
         *advise(model, **settings),
     )
 
@@ -192,9 +195,9 @@ def overestimation(run: Evidence, ails: bool) -> Finding | None:
         return None
     return Finding(
         "overestimation",
-        f"Q promises {number(run.predicted)}, and the policy then earns {number(run.realized)}.",
-        "The target takes the largest of several noisy values, which is too large on average.",
-        *advise(run.model, "What is left after that needs a longer run.", double=True),
+        f"Q predicts {number(run.predicted)}, and the policy then earns {number(run.realized)}.",
+        "DQN's target takes the maximum of several noisy Q-values, which overestimates on average.",
+        *advise(run.model, "If a gap remains, train for longer.", double=True),
     )
 
 

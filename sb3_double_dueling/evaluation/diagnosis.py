@@ -30,17 +30,17 @@ def diagnose(
     score: Score | None = None,
     gap: GapResult | None = None,
 ) -> list[Finding]:
-    """
-    Look for what holds a trained model back. The model, its training env and the global generators are left
-    as they were.
+    """Find out why a trained model does not learn better, and what to change.
+
+    The model, its training env and the global random state are not changed.
 
     :param model: A DQN or QRDQN, stock or from this package, just trained or loaded
     :param env: As for ``evaluate``, but wrapped as in training; by default a copy of the training env
     :param seed: The same seed gives the same result
-    :param max_steps: The most env steps to spend on greedy and on random play
-    :param score: What ``evaluate`` gave, which is surer than the few episodes played here
-    :param gap: What ``measure_prediction_gap`` gave, likewise
-    :return: Causes, and then their symptoms. A healthy run has none
+    :param max_steps: The maximum number of env steps, for the greedy and the random policy together
+    :param score: A result of ``evaluate``, to use in place of the few episodes that are played here
+    :param gap: A result of ``measure_prediction_gap``, used in the same way
+    :return: The findings: likely causes first, then symptoms. The list is empty for a healthy run
     """
     if not isinstance(model, DQN | QRDQN):
         raise ValueError(

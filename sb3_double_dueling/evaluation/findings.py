@@ -12,14 +12,13 @@ LENGTH = "n_timesteps"
 
 @dataclass(frozen=True)
 class Finding:
-    """
-    One thing that holds a run back.
+    """One problem that ``diagnose`` found.
 
     :param name: A short name that stays the same between releases
-    :param evidence: What was seen, in numbers
+    :param evidence: What was observed, in numbers
     :param cause: Why that is likely to matter
     :param advice: What to change
-    :param overrides: The same as settings of the model's class, and ``n_timesteps`` for the run's length
+    :param overrides: The advice as hyperparameters, with ``n_timesteps`` for the length of the run
     """
 
     name: str

@@ -21,11 +21,10 @@ MAX_EPISODES = 1_000_000
 
 @dataclass(frozen=True, eq=False)
 class Score:
-    """
-    Undiscounted returns of whole episodes, in the env's own units.
+    """The result of ``evaluate``: undiscounted episode returns, in the env's own units.
 
-    :param episodes: The agent's
-    :param random_episodes: Those of uniformly random actions, under the same masks as the agent
+    :param episodes: The agent's episodes
+    :param random_episodes: Episodes of uniformly random actions, under the same action masks
     """
 
     episodes: list[Episode] = field(repr=False)
@@ -41,14 +40,14 @@ class Score:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """95% interval of the mean. One episode gives no bounds."""
+        """The 95% confidence interval of the mean return. It is unbounded with a single episode."""
         if len(self.episodes) < 2:
             return -math.inf, math.inf
         return pooled_interval(self.returns, np.arange(len(self.episodes)))
 
     @property
     def random(self) -> "Score":
-        """Random play's score."""
+        """The random policy's score."""
         return Score(self.random_episodes)
 
     @property
@@ -62,11 +61,11 @@ class Score:
 
     @property
     def per_step(self) -> float:
-        """The mean reward, which compares episodes that were cut at different lengths."""
+        """The mean reward per step, for comparing episodes that were cut off at different lengths."""
         return float(self.returns.sum()) / steps_of(self.episodes) if self.episodes else math.nan
 
     def figures(self) -> str:
-        """The mean and what it rests on, in one line."""
+        """The mean return, its confidence interval and the number of episodes, as one line."""
         size, (low, high) = len(self.episodes), self.interval
         if size == 0:
             return "not measured"
@@ -96,16 +95,16 @@ def evaluate(
     *,
     max_episode_steps: int = MAX_EPISODE_STEPS,
 ) -> Score:
-    """
-    Score the greedy policy, and random play beside it. The model, its training env and the global
-    generators are left as they were.
+    """Evaluate the greedy policy, and a random policy for comparison.
+
+    The model, its training env and the global random state are not changed.
 
     :param agent_or_model: A DQN or QRDQN, stock or from this package, or an Agent
-    :param env: An id, a factory, an env or a VecEnv; by default a copy of the training env.
-        An env that cannot be copied is played itself, and then needs a ``reset()``.
-    :param episodes: How many to play. There are fewer if they never end
+    :param env: An env id, a function that builds an env, an env or a VecEnv; by default a copy of the
+        training env. An env that cannot be copied is used directly, and needs a ``reset()`` afterwards.
+    :param episodes: The number of episodes. Fewer are played if they never end
     :param seed: The same seed gives the same result
-    :param max_episode_steps: An episode that has not ended by then is cut, and the result says so
+    :param max_episode_steps: An episode is cut off after this many steps, and the result says so
     """
     episodes, seed = count(1, MAX_EPISODES).check("episodes", episodes), count(0).check("seed", seed)
     limit = count(1).check("max_episode_steps", max_episode_steps)

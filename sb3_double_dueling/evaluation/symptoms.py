@@ -33,8 +33,11 @@ def collapsed(run: Evidence) -> Finding | None:
     return Finding(
         "collapsed",
         f"The mean return reached {number(best.value)} in training, and is now {number(now.value)}.",
-        "The network unlearns what works when its steps stay large, or when the buffer forgets the mistakes.",
-        *advise(run.model, "Let the rate fall to 0 over the run, and keep the best model.", **settings),
+        "A network forgets a good policy when the learning rate stays high, or when the replay buffer no "
+        "longer holds its mistakes.",
+        *advise(
+            run.model, "Let the learning rate decay to 0 over the run, and keep the best model.", **settings
+        ),
     )
 
 
@@ -62,7 +65,7 @@ def no_better_than_random(run: Evidence) -> Finding | None:
             "These are too few to tell whether it beats random play.",
             *advise(
                 run.model,
-                "To be sure first, give diagnose a score from evaluate.",
+                "To check first, pass diagnose a score from evaluate.",
                 n_timesteps=longer(run, 4),
             ),
         )
@@ -108,7 +111,8 @@ def one_action(run: Evidence) -> Finding | None:
     return Finding(
         "one_action",
         f"It took action {action} in all of {times:,} steps, in {run.n_states:,} different state(s).",
-        "Unless that is the best policy, it settled before it had tried the others where they pay.",
+        "Unless that is the best policy, it stopped exploring before it found where the other actions are "
+        "better.",
         *advise(run.model, **more_exploration(run)),
     )
 
@@ -119,7 +123,7 @@ def still_improving(run: Evidence) -> Finding | None:
     return Finding(
         "still_improving",
         evidence,
-        "The run ended before learning did.",
+        "The agent was still improving when the run ended.",
         *advise(run.model, n_timesteps=longer(run, 3)),
     )
 

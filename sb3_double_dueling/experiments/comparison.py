@@ -59,39 +59,41 @@ def compare(
     progress_bar: bool = True,
     **config_kwargs: Any,
 ) -> Results:
-    """Train each arm on more and more seeds until it is clear which is better, and write ``out/report.html``.
+    """Compare hyperparameters or algorithms over many seeds, and write ``out/report.html``.
 
-    Each run is saved as it ends. Call this again to complete a study, to retry its failed runs, or to add
-    seeds, arms or swept values.
+    Each configuration is called an arm. Seeds are added until it is clear which arm is better. Each run is
+    saved when it ends, so call this again to finish an interrupted study, retry failed runs, or add seeds,
+    arms or swept values.
 
     :param env: An env id, or a function that returns a new ``gym.Env``.
-    :param arms: By name, settings that go over the hyperparameters, such as ``{"gamma": 0.9}``,
-        ``{"preset": "best.yml"}`` or ``{"algo": PPO}``. A preset, a file, a class or an objective may stand
-        alone. None compares only the swept values.
+    :param arms: A dict from each arm's name to the hyperparameters that it overrides, such as ``{"gamma":
+        0.9}``, ``{"preset": "best.yml"}`` or ``{"algo": PPO}``. A preset, a file, a class or an objective may
+        replace the inner dict. None compares only the swept values.
     :param out: A new or empty folder, or one that holds this same study.
-    :param seeds: Run exactly this many seeds, and look at the results once.
-    :param max_seeds: Otherwise look at 5, 10, 20, ... seeds, up to this budget. By default enough to
-        find an effect of one standard deviation: 60 for two arms, 40 for the 2x2, and more for more arms.
-    :param first_seed: The seeds count from here.
+    :param seeds: Run exactly this many seeds, and test the differences once.
+    :param max_seeds: Without ``seeds``, test after 5, 10, 20, ... seeds, up to this many. The default is
+        enough to detect a difference of one standard deviation: 60 for two arms, 40 for ``ablate``, and more
+        for more arms.
+    :param first_seed: The first seed.
     :param margin: The largest difference in score that does not matter. By default 5% of the score.
-    :param descriptive: Run even a study that is too small to reach a verdict.
-    :param steps: Env steps a run. By default the hyperparameters' ``n_timesteps``, or 100,000.
+    :param descriptive: Run the study even if it has too few seeds for a verdict.
+    :param steps: Timesteps per run. By default the hyperparameters' ``n_timesteps``, or 100,000.
     :param episodes: Stop each run after this many episodes, if that comes before ``steps``.
-    :param sweep: Settings and their values, like ``{"gamma": [0.9, 0.99], "env_kwargs.noise": [0, 1]}``.
-        Each arm runs with every combination.
-    :param hyperparams: A preset's name, a file in rl_zoo3's format, or a dict. By default the env's preset
-        if there is one, and otherwise the general recipe.
-    :param evaluations: How many times each run is measured.
-    :param gap_kwargs: Arguments of ``measure_prediction_gap``, whose episodes also give the score.
-    :param metrics: A subclass of ``Metrics``, to record more in each run.
+    :param sweep: A grid of values, like ``{"gamma": [0.9, 0.99], "env_kwargs.noise": [0, 1]}``. Each arm runs
+        with every combination.
+    :param hyperparams: A preset's name, a YAML file in rl_zoo3's format, or a dict. By default the env's
+        preset if there is one, and otherwise the general-purpose recipe.
+    :param evaluations: The number of evaluations per run.
+    :param gap_kwargs: Arguments for ``measure_prediction_gap``, whose episodes also give the score.
+    :param metrics: A subclass of ``Metrics``, to record your own values in each run.
     :param keep_models: Whether to save each run's model in ``out/models``. Runs that lack one are repeated.
-    :param resume: Reuse the runs in ``out`` also where it cannot be told that the env is unchanged.
-    :param populations: Whether a process may train many runs at once, which is faster.
-    :param jobs: How many processes; -1 is one a core.
+    :param resume: Reuse the runs in ``out`` even if the env may have changed since they were made.
+    :param populations: Whether a process may train many runs together, which is faster.
+    :param jobs: The number of worker processes; -1 starts one per core.
     :param dask: The address of a Dask scheduler, to run on its workers.
-    :param progress_bar: Whether to show one.
-    :param config_kwargs: ``algo``, ``overrides``, ``env_kwargs``, ``wrappers`` and ``imports``, as for
-        ``load_config``.
+    :param progress_bar: Whether to show a progress bar.
+    :param config_kwargs: ``algo`` ("dddqn" or "ddqrdqn"), ``overrides`` (a dict of hyperparameters),
+        ``env_kwargs``, ``wrappers`` (for the env) and ``imports`` (modules to import first).
     :return: The results, with any failed runs in ``failures``.
     """
     check_names(config_kwargs, [*parameters(compare), *list(parameters(load_config))[2:]], "argument")
@@ -101,7 +103,7 @@ def compare(
     if metrics is not None and not callable(metrics):
         raise ValueError("Every run needs new metrics: give the Metrics subclass itself, not an instance.")
     if jobs == 0:
-        raise ValueError("jobs must be a number of processes, or -1 for one a core.")
+        raise ValueError("jobs must be a number of processes, or -1 for one per core.")
     given, first_seed = _looks(seeds, max_seeds), count(0, 10**7).check("first_seed", first_seed)
     margin = None if margin is None else float(real(0).check("margin", margin))
     episodes = None if episodes is None else count(1).check("episodes", episodes)
@@ -161,7 +163,7 @@ def compare(
 def ablate(
     env: Env, out: str | os.PathLike, *, variants: Sequence[str] = tuple(VARIANTS), **options: Any
 ) -> Results:
-    """Find out whether Double and Dueling help: :func:`compare`, with the 2x2 as its arms.
+    """Find out whether Double and Dueling help: :func:`compare` on DQN, Double, Dueling and both.
 
     :param variants: Any of ``"dqn"``, ``"double"``, ``"dueling"`` and ``"both"``.
     :param options: As for :func:`compare`, but a study that is too small for a verdict runs by default.
@@ -216,8 +218,11 @@ def _old_arm_now(
 
 def _opening_words(design: Design, looks: list[int], arms: int) -> str:
     if not design.can_decide(looks[-1]):
-        return "This study is too small for a verdict, so it only describes the scores."
-    return f"Looking for a verdict at {', '.join(map(str, looks))} seeds: at most {arms * looks[-1]:,} runs."
+        return "This study is too small for a verdict, so it only reports the scores."
+    return (
+        f"Testing for a difference after {', '.join(map(str, looks))} seeds: at most {arms * looks[-1]:,} "
+        "runs."
+    )
 
 
 def _complete(folder: StudyFolder, runs: list[Run], look: int, runner: Callable, bar: bool) -> None:

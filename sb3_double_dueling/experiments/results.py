@@ -20,10 +20,10 @@ Answer = tuple[Question, Effect]
 
 
 class Results:
-    """What a study's folder holds. The tables of runs have ``setting``, ``variant``, ``seed`` and ``arm``.
+    """The results of ``compare`` or ``ablate``, as pandas tables.
 
-    ``variant`` is the name given to an arm's settings, and ``setting`` the swept value as text, or empty.
-    ``arm`` joins the two, so without a sweep it is that name.
+    In the tables of runs, ``variant`` is the name that you gave an arm, and ``setting`` is the swept value as
+    text, or empty. ``arm`` joins the two, so without a sweep it equals ``variant``.
 
     :param folder: The folder that ``compare`` or ``ablate`` wrote.
     """
@@ -61,7 +61,7 @@ class Results:
 
     @cached_property
     def evaluations(self) -> pd.DataFrame:
-        """A row for each measurement of each run."""
+        """A row for each evaluation of each run."""
         return pd.DataFrame([_keys(r) | row for r in self.records.values() for row in r["evaluations"]])
 
     @cached_property
@@ -92,7 +92,7 @@ class Results:
 
     @cached_property
     def answers(self) -> list[Answer]:
-        """Each question that has runs on both sides, with its effect."""
+        """Each planned comparison that has runs on both sides, with its effect."""
         samples = {measure: self.by_seed(measure) for measure in ("score", "mean_gap")}
         found = [(each, self.design.answer(each, samples[each.measure])) for each in self.design.questions]
         return [(question, effect) for question, effect in found if effect.seeds]
@@ -110,7 +110,7 @@ class Results:
 
     @cached_property
     def improvements(self) -> dict[tuple[str, str], tuple[float, float, float]]:
-        """By setting and main question: the probability of improvement, with a 95% bootstrap interval."""
+        """The probability of improvement and its 95% bootstrap interval, by setting and comparison."""
         scores, found = self.by_seed("score"), {}
         for question, _ in self.answers:
             if question.is_main:

@@ -39,13 +39,14 @@ class MeasuringCallback(BaseCallback):
 
 
 class PredictionGapCallback(MeasuringCallback):
-    """
-    Measure the prediction gap at a fixed interval and when training ends, and log it under ``gap/``.
-    Training goes exactly as it would without this callback. ``history`` lists ``(step, GapResult)``.
+    """Log the prediction gap (predicted Q minus the return then earned) under ``gap/`` during training.
 
-    :param eval_env: An id, a factory, an env or a VecEnv, but not the training env itself.
-        By default the training env is copied as it is at each measurement.
-    :param eval_freq: Env steps between measurements, counted over all training envs
+    It measures at a fixed interval and when training ends, and does not affect training. ``history`` lists
+    ``(step, GapResult)`` pairs.
+
+    :param eval_env: An env id, a function that builds an env, an env or a VecEnv, but not the training env
+        itself. By default the training env is copied at each measurement.
+    :param eval_freq: Timesteps between measurements, counted over all training envs
     :param verbose: 1 prints each measurement's summary
     :param measure_kwargs: Passed to ``measure_prediction_gap``
     """

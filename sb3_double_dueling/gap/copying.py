@@ -171,7 +171,7 @@ class Copier(ExitStack):
         older = self._last.get(index)
         draw = partial(Blueprint, may_rebuild=self._may_rebuild, has_spare=older is not None)
         if (blueprint := call_on_env(self._venv, index, draw)) is None:
-            raise ValueError(f"its {type(self._venv).__name__} does not give its envs out")
+            raise ValueError(f"its {type(self._venv).__name__} gives no access to its envs")
         if older and not (blueprint.is_whole or blueprint.construct):  # the env has since opened a file
             blueprint.construct = older.construct or older.new_env
         return blueprint

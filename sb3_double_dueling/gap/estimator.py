@@ -122,7 +122,8 @@ def estimate(streams: list[Stream], gamma: float, reward_scale: float, notes: li
 def _caveats(streams: list[Stream], gaps: np.ndarray, distinct: int) -> list[str]:
     caveats = {
         "Some Q-values or rewards are not finite.": not np.isfinite(gaps).all(),
-        "All streams were identical, so the interval shows no sampling error.": distinct == 1,
+        "All evaluation envs (streams) played identically, so the interval shows no sampling error.": distinct
+        == 1,
         "The steps ran out before every return was known; the tail bound covers the rest.": not all(
             stream.returns_known for stream in streams
         ),

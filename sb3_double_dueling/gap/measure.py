@@ -46,21 +46,23 @@ def measure_prediction_gap(
     epsilon: float = 0.0,
     check_wrappers: bool = True,
 ) -> GapResult:
-    """
-    Measure max_a Q(s, a) minus the discounted return that the greedy policy then earns,
-    over the states that it visits. The model and the global generators are left as they were.
+    """Measure how much Q overestimates: max_a Q(s, a) minus the discounted return earned from s.
+
+    The mean is over the states that the greedy policy visits. The model and the global random state are not
+    changed.
 
     :param model: A DQN or QRDQN, stock or from this package, or an Agent
-    :param env: An id, a factory, an env or a VecEnv; by default a copy of the training env.
-        An env that cannot be copied is played itself, and then needs a ``reset()``.
+    :param env: An env id, a function that builds an env, an env or a VecEnv; by default a copy of the
+        training env. An env that cannot be copied is used directly, and needs a ``reset()`` afterwards.
     :param seed: The same seed gives the same result
-    :param n_streams: Independent streams of play, rounded up to a multiple of a VecEnv's size
+    :param n_streams: The number of streams, rounded up to a multiple of a VecEnv's size. A stream is one
+        evaluation env that plays episode after episode
     :param n_states: How many states of each stream are scored, from its start
-    :param max_steps: The most env steps to spend, over all streams
-    :param tolerance: Play goes on until later rewards are discounted to this share of themselves
-    :param epsilon: Chance of a random legal action; the returns are then those of that policy
+    :param max_steps: The maximum number of env steps, over all streams
+    :param tolerance: A return counts as complete once later rewards are discounted by this factor
+    :param epsilon: The probability of a random legal action; the returns are then those of that policy
     :param check_wrappers: Whether to refuse an env whose wrappers differ from the training env's
-    :return: The gap, its interval, and what limits the reading
+    :return: The gap, its confidence interval, and any caveats
     """
     settings = complete_settings(**{name: value for name, value in locals().items() if name in _RULES})
     with open_stage(model, env, settings) as stage:

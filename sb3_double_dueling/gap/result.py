@@ -23,18 +23,18 @@ class GapResult:
 
     :param predicted: Mean of max_a Q(s, a) over the scored states
     :param realized: Mean of the discounted returns that followed them
-    :param interval: 95% interval of ``gap``, widened by ``tail_bound``
-    :param start_gap: The gap over the first states of games only
-    :param start_interval: 95% interval of ``start_gap``
-    :param score: Mean undiscounted reward of a game, before any wrapper, at the env's own time limit
+    :param interval: 95% confidence interval of ``gap``, widened by ``tail_bound``
+    :param start_gap: The gap over the first state of each episode only
+    :param start_interval: 95% confidence interval of ``start_gap``
+    :param score: Mean undiscounted episode reward, before any wrapper, at the env's own time limit
     :param value: Mean over states and actions of Q, which is V in a dueling net
     :param advantage_spread: Mean difference between the best and the worst legal action
     :param tail_bound: The most that rewards past the end of play could move ``gap``
     :param reward_scale: The factor that ``VecNormalize`` puts on rewards, else 1
-    :param n_streams: Independent streams of play
+    :param n_streams: The number of independent evaluation envs (streams)
     :param distinct_streams: How many of them differ from each other
     :param steps: Env steps spent
-    :param notes: What limits this reading, in words
+    :param notes: Caveats about this measurement
     :param predictions: max_a Q(s, a) of each scored state
     :param returns: The discounted return of each scored state
     """
@@ -58,7 +58,7 @@ class GapResult:
 
     @property
     def gap(self) -> float:
-        """Predicted minus realized: positive where Q promises too much."""
+        """Predicted minus realized: positive where Q overestimates."""
         return self.predicted - self.realized
 
     @property

@@ -28,7 +28,7 @@ _SHARED = (
     "Instances of this env share state, such as a simulator, so playing one would disturb the others. "
     "Measure after training, or give each its own process: pass as eval_env `lambda: make_vec_env(MyEnv, 2, "
     "vec_env_cls=SubprocVecEnv)`. If each new instance opens a simulator of its own, `MyEnv` is enough. "
-    "A simulator that several processes reach, such as a server, can be measured only after training."
+    "A simulator that several processes share, such as a server, can be measured only after training."
 )
 
 

@@ -39,7 +39,9 @@ def _stored(name: str) -> property:
     def put(buffer: "TransitionBuffer", value: Any) -> None:
         for key, store in buffer._stores.items():
             if isinstance(store, FrameStore):
-                raise ValueError("Images share their frames, so they are read-only. Use add().")
+                raise ValueError(
+                    "The buffer's images are read-only, because they share frames. Write with add()."
+                )
             setattr(store, name, value if key is None else value[key])
 
     return property(get, put)

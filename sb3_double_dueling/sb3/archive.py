@@ -95,7 +95,7 @@ class Archive:
         #: The model's attributes, with those that are not JSON still pickled.
         self.data: dict[str, Any] = json.loads(archive.read("data"))
         if "exploration_final_eps" not in self.data:
-            raise ValueError(f"{name} holds a model that is no DQN or QR-DQN. Load it with its own class.")
+            raise ValueError(f"{name} holds a model that is not a DQN or QR-DQN. Load it with its own class.")
         self.is_checkpoint, self.has_quantiles = "run.pkl" in self._names, "n_quantiles" in self.data
         found = re.search(rb"Python: (\d+\.\d+)", self._read("system_info.txt") or b"")
         self._python = found[1].decode() if found else "of another version"
@@ -140,7 +140,9 @@ class Archive:
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, attribute: str) -> Any:
                 if is_foreign and attribute == "_make_function":
-                    raise ValueError(f"The checkpoint holds code of Python {python}. Resume it with that.")
+                    raise ValueError(
+                        f"The checkpoint holds code from Python {python}. Resume it with that version."
+                    )
                 return super().find_class(module, attribute)
 
         with self._zip.open(f"{name}.pkl") as entry:

@@ -137,12 +137,15 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         seed: int | None = 0,
         **overrides: Any,
     ) -> Model:
-        """A model with settings that learn, as ``train`` builds it. It prints them unless ``verbose=0``.
+        """Build a model with hyperparameters that suit the env, as the ``train`` command does.
 
-        :param env: An id, a function that makes an env, an env or a VecEnv. Common spaces are adapted.
-        :param preset: A preset's name, a file in rl_zoo3's format, or a dict. By default the id's entry
-            if it has one, and otherwise the general recipe.
-        :param overrides: The constructor's arguments, and such keys as ``n_timesteps`` and ``n_envs``.
+        :param env: An env id, a function that builds an env, an env or a VecEnv. Tuple observations and
+            MultiDiscrete or MultiBinary actions are adapted.
+        :param preset: A preset's name, a YAML file in rl_zoo3's format, or a dict. By default, the preset's
+            entry for this env id if there is one, and otherwise the general-purpose recipe.
+        :param seed: The random seed.
+        :param overrides: Any argument of the constructor, and rl_zoo3's keys such as ``n_timesteps`` and
+            ``n_envs``. The hyperparameters are printed unless ``verbose=0``.
         """
         building = import_module("sb3_double_dueling.config.building")  # which imports the algorithms
         return building.from_preset(cls, env, preset, seed, overrides)
@@ -193,7 +196,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         return self._env_state
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As SB3's. The env gets the frame stack and the ``VecNormalize`` statistics that it lacks."""
+        """Set the env, as in SB3. Any frame stack and ``VecNormalize`` that it lacks are added."""
         if force_reset:
             Loop(self, self.collector, self._current_settings).finish_step(self.replay_buffer, None)
         super().set_env(saving.with_wrappers(env, self._wrappers(), self.observation_space), force_reset)
@@ -205,7 +208,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
 
     @property
     def backend(self) -> Backend:
-        """Which way the updates run (``name``), and why (``reason``)."""
+        """The backend that runs the gradient steps (``name``), and why it was chosen (``reason``)."""
         return self.learner.backend
 
     def _wrappers(self) -> Preprocessing:
@@ -213,13 +216,13 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """What must be done to an env's observations and rewards to give those that the model learnt from."""
+        """The normalisation and frame stacking that Vec wrappers applied during training."""
         found = self._wrappers()
         checks.check_statistics(self.trained_with_vec_normalize, found)
         return found.scaling_rewards(self.learns_scaled_rewards)
 
     def agent(self) -> Agent:
-        """A frozen copy of the greedy policy, which takes raw observations and can be exported."""
+        """Return a frozen copy of the greedy policy, which takes raw observations and can be exported."""
         return Agent(self)
 
     def predict(
@@ -230,10 +233,10 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """The epsilon-greedy action for one observation or for each of a batch, and ``state`` as it is.
+        """Return the epsilon-greedy action for one observation or a batch, and ``state`` unchanged.
 
-        :param deterministic: Whether to play greedily, with neither epsilon nor noise.
-        :param action_masks: True for each legal action. A model with ``action_masking`` needs them.
+        :param deterministic: Whether to act greedily, without epsilon or noise.
+        :param action_masks: True for each legal action. Required if the model has ``action_masking``.
         """
         return predicting.predict(self, self._inference, observation, deterministic, action_masks), state
 
@@ -266,7 +269,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Model:
-        """Train. The arguments are SB3's, but none is required. The log is named after the class."""
+        """Train the model. The arguments are those of SB3's ``learn``, but all are optional."""
         total_timesteps = self.n_timesteps if total_timesteps is None else total_timesteps
         real(0).check("total_timesteps", total_timesteps)
         self._tb_log_name, self._is_offline = tb_log_name or type(self).__name__, False
@@ -299,17 +302,19 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         log_interval: int | Literal["auto"] | None = "auto",
         progress_bar: bool = False,
     ) -> Model:
-        """Finish what the last ``learn`` or ``learn_offline`` planned, after a stop or ``load_checkpoint``.
+        """Finish the last ``learn`` or ``learn_offline`` call, after a stop or ``load_checkpoint``.
 
         :param callback: Callbacks are not part of a checkpoint, so pass them again.
-        :param log_interval: As for that method, whose default is meant by "auto". None writes no log.
+        :param log_interval: As for the call that is resumed. "auto" uses that method's default, and None
+            writes no log.
         """
         if not self._total_timesteps:
             raise ValueError("There is no run to resume, because learn() was never called. Call it instead.")
         if self.num_timesteps > self.n_envs and not (self.replay_buffer and self.replay_buffer.size()):
             raise ValueError(
-                "The replay buffer is empty, so this would be a different run. Resume from a file of "
-                "save_checkpoint(), or call learn(..., reset_num_timesteps=False) to go on without it."
+                "The replay buffer is empty, so this would be a different run. Resume from a file that "
+                "save_checkpoint() wrote, or call learn(..., reset_num_timesteps=False) to continue "
+                "without it."
             )
         if log_interval == "auto":
             log_interval = 1_000 if self._is_offline else 4
@@ -550,7 +555,7 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """As SB3's, with any ``VecNormalize`` statistics. An older file stays whole until this one is."""
+        """Save the model as SB3 does, with any ``VecNormalize`` statistics. The write is atomic."""
         self._write(path, ".zip", {}, exclude, include)
 
     def _write(self, path: PathOrFile, suffix: str, pickles: dict[str, Any], *selection: Any) -> None:
@@ -572,10 +577,10 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         force_reset: bool = True,
         **kwargs: Any,
     ) -> Model:
-        """As SB3's. A file of the stock class loads as it was trained: neither Double nor dueling.
+        """Load a model as SB3 does. A stock model loads as it was trained: neither Double nor dueling.
 
-        :param env: It gets the frame stack and the ``VecNormalize`` statistics that it lacks.
-        :param kwargs: Settings to change, such as ``gamma=0.9`` or ``double=True``.
+        :param env: The env to train on. Any frame stack and ``VecNormalize`` that it lacks are added.
+        :param kwargs: Hyperparameters to change, such as ``gamma=0.9`` or ``double=True``.
         """
         options = dict(custom_objects=custom_objects, print_system_info=print_system_info, device=device)
         with opened(path, ".zip", "a saved model") as archive:
@@ -588,12 +593,12 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
         return model
 
     def save_replay_buffer(self, path: PathOrFile) -> None:
-        """Pickle the replay buffer. An older file stays whole until this one is."""
+        """Save the replay buffer as a pickle file. The write is atomic."""
         with open_to_save(path, ".pkl") as file:
             pickle.dump(self.replay_buffer, file, pickle.HIGHEST_PROTOCOL)
 
     def load_replay_buffer(self, path: PathOrFile, truncate_last_traj: bool = True) -> None:
-        """Load a buffer of ours or of SB3's. It takes this model's ``n_steps``, ``gamma`` and size.
+        """Load a replay buffer, also a stock one. It takes this model's ``n_steps``, ``gamma`` and size.
 
         :param truncate_last_traj: Whether the next step starts a new episode, as it does after a reset.
         """
@@ -606,9 +611,9 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
             end_episodes(self.replay_buffer)
 
     def save_checkpoint(self, path: PathOrFile) -> None:
-        """Save all that the run needs to go on. Any callback may call this, at any step.
+        """Save everything that is needed to resume training. Any callback may call this, at any step.
 
-        :param path: An open file, or a name, to which ".ckpt" is added unless it ends so.
+        :param path: An open file, or a file name. ".ckpt" is added if it is missing.
         """
         if self.env is None:
             raise ValueError("A model with no env has no run to checkpoint. Use save().")
@@ -619,17 +624,19 @@ class DoubleDuelingBase(OffPolicyAlgorithm):
     def load_checkpoint(
         cls: type[Model], path: PathOrFile, env: GymEnv | str, device: th.device | str = "auto", **kwargs: Any
     ) -> Model:
-        """Load a run, ready for :meth:`resume`. This sets the env's state and the global generators'.
+        """Load a checkpoint for :meth:`resume`. This also restores the env and the global random state.
 
-        :param env: An env built like the run's, or its id.
-        :param kwargs: Settings to change, as for :meth:`load`.
+        :param env: An env that is built as in the saved run, or its id.
+        :param kwargs: Hyperparameters to change, as for :meth:`load`.
         """
         with opened(path, ".ckpt", "a checkpoint") as archive:
             if not archive.is_checkpoint:
                 raise ValueError(f"{path} is a saved model, not a checkpoint. Open it with load().")
             model = cls.load(archive.file, env, device, force_reset=False, **kwargs)
             if model.n_envs != (n_envs := archive.data["n_envs"]):
-                raise ValueError(f"This run has {n_envs} envs, not {model.n_envs}. Pass as many.")
+                raise ValueError(
+                    f"This run has {n_envs} envs, not {model.n_envs}. Pass the same number of envs."
+                )
             run = archive.unpickled("run")
             buffers.adopt(archive.unpickled("replay_buffer"), model)
         model._current_settings()

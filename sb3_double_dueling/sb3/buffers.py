@@ -22,7 +22,7 @@ def build(model: OffPolicyAlgorithm) -> ReplayBuffer | None:
     if issubclass(cls, TransitionBuffer) and {"n_steps", "gamma"} & set(options):
         raise ValueError("Pass n_steps and gamma to the model, not in replay_buffer_kwargs.")
     if model.n_steps > 1 and not issubclass(cls, TransitionBuffer | NStepReplayBuffer):
-        warnings.warn(f"A {cls.__name__} makes its own returns, so n_steps is ignored.", stacklevel=2)
+        warnings.warn(f"A {cls.__name__} computes its own returns, so n_steps is ignored.", stacklevel=2)
     options |= {"env": model.env} if issubclass(cls, HerReplayBuffer) else {}
     options |= {"n_envs": model.n_envs, "optimize_memory_usage": model.optimize_memory_usage}
     return cls(model.buffer_size, model.observation_space, model.action_space, device=model.device, **options)
@@ -61,7 +61,7 @@ def read(path: PathOrFile, model: OffPolicyAlgorithm) -> ReplayBuffer:
     """The buffer in a file, if it suits the model."""
     with open_to_load(path, ".pkl") as file, reading(path, "a saved replay buffer"):
         if file.read(1) != pickle.PROTO:  # some text would pass for the oldest kind of pickle
-            raise pickle.UnpicklingError("it is no pickle")
+            raise pickle.UnpicklingError("it is not a pickle")
         file.seek(-1, io.SEEK_CUR)
         buffer = pickle.load(file)
     if not isinstance(buffer, ReplayBuffer):

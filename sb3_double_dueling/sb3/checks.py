@@ -58,7 +58,9 @@ def checked_env(env: GymEnv | str) -> GymEnv:
     """The env for an id, or ``env`` itself, if a DQN can learn on it."""
     env = make_env(env, render_if_possible=True) if isinstance(env, str) else env
     if isinstance(env, gym.vector.VectorEnv):
-        raise ValueError("SB3 takes no Gymnasium vector env. Build the envs with SB3's make_vec_env.")
+        raise ValueError(
+            "SB3 does not support Gymnasium's vector envs. Build the envs with SB3's make_vec_env."
+        )
     actions, observations = (getattr(env, name, None) for name in ("action_space", "observation_space"))
     if not isinstance(observations, gym.Space) or not isinstance(actions, gym.Space):
         if type(observations).__module__.startswith("gym."):  # SB3 converts the older library's envs
@@ -147,7 +149,7 @@ def check_images(normalizer: VecNormalize | None, options: dict[str, Any]) -> No
         part = by_key(normalizer.observation_space)[key]
         if len(part.shape) == 3 and part.high.max() == normalizer.clip_obs:
             raise ValueError(
-                f"VecNormalize makes floats of the image {key!r}. Leave it out of norm_obs_keys."
+                f"VecNormalize would normalise the image {key!r}. Leave it out of norm_obs_keys."
             )
 
 

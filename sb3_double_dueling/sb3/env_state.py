@@ -156,7 +156,7 @@ class EnvState:
         if saved["dumps"] is None or saved["structure"] != self._structure():
             self._on_all(_set_statistics, saved["statistics"])
             if saved["dumps"] is not None:
-                message = "The env is built differently from the run's, so it starts a new episode."
+                message = "The env is built differently from the saved run's, so it starts a new episode."
                 warnings.warn(message, stacklevel=4)
             return False
         self.env.reset()  # it uses up any seeds, and shows which attributes belong to an episode

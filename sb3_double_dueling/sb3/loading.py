@@ -12,11 +12,11 @@ from sb3_double_dueling.sb3.archive import opened
 def load_model(
     path: PathOrFile, env: GymEnv | str | None = None, device: th.device | str = "auto"
 ) -> DoubleDuelingDQN | DoubleDuelingQRDQN:
-    """Load a model of ours, SB3's ``DQN`` or sb3-contrib's ``QRDQN`` as our class of its kind.
+    """Load any DQN or QR-DQN file, stock or not, as a ``DoubleDuelingDQN`` or ``DoubleDuelingQRDQN``.
 
     :param path: A saved model or a checkpoint.
-    :param env: The env to go on with. A model that only predicts needs none.
-    :param device: Where the networks go.
+    :param env: The env to continue training on. A model that only predicts needs none.
+    :param device: The device to load the networks on.
     """
     with opened(path, ".zip", "a saved model") as archive:
         cls = DoubleDuelingQRDQN if archive.has_quantiles else DoubleDuelingDQN

@@ -44,7 +44,7 @@ def obstacle(model: object, steps: int) -> str | None:
     scales = settings.normalize_observations or settings.normalize_rewards
     reasons = {
         "compile=False": settings.compile is False,
-        "the run is too short to repay capturing": settings.work(0, steps, model.n_envs)[0] < BREAK_EVEN,
+        "the run is too short to be worth compiling": settings.work(0, steps, model.n_envs)[0] < BREAK_EVEN,
         "noisy=True": settings.noisy,
         "mixed_precision=True": settings.mixed_precision,
         "train_freq counts episodes": settings.train_freq.unit is TrainFrequencyUnit.EPISODE,

@@ -41,7 +41,10 @@ def read_model(
     check_names(changes, set(archive.data).union(*parameters) - {"policy"}, "setting")
     for name in NETWORK_SETTINGS:
         if changes.get(name, saved := archive.data.get(name, False)) != saved:
-            raise ValueError(f"This model was trained with {name}={saved}, and its weights fit no other net.")
+            raise ValueError(
+                f"This model was trained with {name}={saved}, and its weights fit no other network. Leave "
+                "that argument out, or build a new model."
+            )
     if "stats_window_size" in changes:
         changes["_stats_window_size"] = changes.pop("stats_window_size")
 

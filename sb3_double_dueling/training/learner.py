@@ -116,10 +116,10 @@ class Learner:
         if self._structure.mixed_precision and self._device.type == "cpu":
             return Backend("eager", "only torch has bfloat16 arithmetic on a CPU")
         if compile == "auto" and not self.pays:
-            return Backend("eager", "the run is too short to repay capturing")
+            return Backend("eager", "the run is too short to be worth compiling")
         if compile == "auto" and (name := self._snapshot.custom_code()):
-            return Backend("eager", f"{name} is custom code, which only compile=True captures")
-        reason = "the run is long enough to repay it" if compile == "auto" else "compile=True"
+            return Backend("eager", f"{name} is custom code, which is compiled only with compile=True")
+        reason = "the run is long enough to be worth compiling" if compile == "auto" else "compile=True"
         return Backend("onnxruntime" if self._device.type == "cpu" else "cuda graph", reason)
 
     def update(self, batch: Sequence[Any], eagerly: bool = False) -> np.ndarray | th.Tensor:
@@ -221,7 +221,10 @@ class Learner:
 
 def check_rate(rate: float, step: int) -> float:
     if not 0 <= rate < math.inf:
-        raise ValueError(f"The learning rate schedule gave {rate} at step {step}. Fix it.")
+        raise ValueError(
+            f"The learning rate schedule gave {rate} at step {step}. Make it return a finite number of at "
+            "least 0."
+        )
     return rate
 
 

@@ -294,7 +294,7 @@ def test_auto_leaves_custom_code_eager_and_says_why(settings, edit, name, traces
         return make(compile=compile, **settings).learn(64, lambda local, _: turn_up(local["self"]))
 
     model = run("auto")
-    assert model.backend == ("eager", f"{name} is custom code, which only compile=True captures")
+    assert model.backend == ("eager", f"{name} is custom code, which is compiled only with compile=True")
     assert_same_weights(model, run(False), atol=1e-5)
 
 

@@ -89,7 +89,7 @@ def test_measuring_takes_at_most_a_tenth_of_the_steps_and_says_how_many(steps, l
     assert steps // 20 <= measured <= steps / 10
     assert f"Measured for {measured:,} steps" in printed
     assert ("unfinished, cut at" in printed) == (length > steps)
-    assert ("For a surer score" in printed) == ((steps, length) != (10_000, 5))
+    assert ("For a more precise score" in printed) == ((steps, length) != (10_000, 5))
 
 
 def test_no_eval_measures_nothing_and_changes_no_weight(capsys, monkeypatch):
@@ -109,7 +109,7 @@ def test_the_best_model_is_kept_through_a_stop_and_scored_beside_the_last(capsys
     assert cli(f"train --resume {QUIET}") == 0
     closing = capsys.readouterr().out.partition("of 22,000\n")[2]
     assert closing.startswith("Score:      5 (the same in all")
-    assert "Earlier:    10 (" in closing and "of step 8,800\nBest model: the earlier one" in closing
+    assert "Earlier:    10 (" in closing and "from step 8,800\nBest model: the earlier one" in closing
     assert Agent.load(RUN / "best_model.zip").act([0.0]) == 2
     assert Tally.steps <= 1.1 * 22_000
     assert logged("eval/mean_reward").items() >= {6_600: 0, 8_800: 10, 22_000: 5}.items()

@@ -195,8 +195,8 @@ def test_a_subclass_gets_its_own_arguments():
 @pytest.mark.parametrize(
     ("env", "overrides", "cause"),
     [
-        (Counter(), {"n_envs": 4}, "made already"),
-        (Counter(), {"env_kwargs": {"length": 2}}, "made already"),
+        (Counter(), {"n_envs": 4}, "already exists"),
+        (Counter(), {"env_kwargs": {"length": 2}}, "already exists"),
         (Counter, {"gama": 0.9}, "gamma"),
         (Counter, {"preset": "rainbow"}, "DoubleDuelingQRDQN"),
         (Counter, {"preset": "recipie"}, "'recipe'"),

@@ -248,7 +248,7 @@ def test_a_folder_takes_only_its_own_search(runner, tmp_path):
         ({"space": {"learning_rate": {"low": "lin_1e-4", "high": 1e-2}}}, "both ends"),
         ({"space": {"policy_kwargs.net_arch": [64, 64]}}, "list of layer sizes"),
         ({"space": {"env_kwargs.noise": [0, 1]}}, "changes the task"),
-        ({"space": {"gamma": [0.5]}}, "only the start's"),
+        ({"space": {"gamma": [0.5]}}, "only the starting values"),
         ({"space": "missing.yml"}, "not a file"),
         ({"trials": 1}, "trials must be"),
         ({"minutes": -1}, "minutes must be"),

@@ -196,7 +196,7 @@ def test_the_wrong_kind_of_file_or_setting_is_refused(tmp_path):
         (lambda: DoubleDuelingDQN.load(tmp_path / "model", gama=0.9), "Did you mean 'gamma'"),
         (lambda: DoubleDuelingDQN.load(tmp_path / "model", dueling=False), "trained with dueling=True"),
         (lambda: DoubleDuelingQRDQN.load(tmp_path / "model"), r"DoubleDuelingDQN\.load"),
-        (lambda: load_model(tmp_path / "ppo"), "no DQN or QR-DQN"),
+        (lambda: load_model(tmp_path / "ppo"), "not a DQN or QR-DQN"),
         (lambda: load_model(tmp_path / "photos"), "no SB3 model"),
         (lambda: DoubleDuelingDQN.load_checkpoint(tmp_path / "model.zip", "CartPole-v1"), "not a checkpoint"),
         (lambda: DoubleDuelingDQN.load(tmp_path / "model", "CartPole-v1").resume(), "different run"),

@@ -157,7 +157,9 @@ def warnings(results: Results) -> list[str]:
         found.append(f"Runs left out because their score is not a number: {unscored}.")
     if results.failures and (lost := len(results.design.main) - sum(q.is_main for q, _ in results.answers)):
         failed = " and ".join(results.label(c) for c in results.design.cells if c.arm not in results.cells)
-        found.append(f"Questions without a verdict: {lost}. They need a score from {failed or 'every arm'}.")
+        found.append(
+            f"Comparisons without a verdict: {lost}. They need a score from {failed or 'every arm'}."
+        )
     has_gap = runs["arm"].map(lambda arm: results.cells[arm].has_gap)
     if diverged := counts(has_gap & ~runs["mean_gap"].map(math.isfinite)):
         found.append(
@@ -165,9 +167,7 @@ def warnings(results: Results) -> list[str]:
             "measurements out, and so may understate overestimation."
         )
     if (plans := results.design.plans) and max(results.design.looks) > plans[0][-1][0]:
-        found.append(
-            "Seeds were added after the planned looks. Their intervals are wider, to allow for that."
-        )
+        found.append("Seeds were added after the planned tests. The intervals are wider, to allow for that.")
     return found
 
 

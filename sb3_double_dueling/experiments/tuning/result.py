@@ -48,16 +48,16 @@ class Verdict:
     @property
     def headline(self) -> str:
         if self.is_better:
-            return "The tuned settings are better than the start."
+            return "The tuned settings are better than the starting settings."
         if self.failed(TUNED) > self.failed(START):
-            return "The tuned settings fail more often than the start."
+            return "The tuned settings fail more often than the starting settings."
         if self.effect is None:
-            return "The tuned settings fail, as does the start."
+            return "Runs fail with both the tuned and the starting settings."
         if self.effect.sign < 0:
-            return "The tuned settings are worse than the start."
+            return "The tuned settings are worse than the starting settings."
         if self.effect.negligible:
-            return "The tuned settings are no better than the start."
-        return "The tuned settings were not shown to be better than the start."
+            return "The tuned settings are no better than the starting settings."
+        return "The tuned settings were not shown to be better than the starting settings."
 
     @property
     def detail(self) -> str:
@@ -75,17 +75,18 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Tuning:
-    """What ``tune`` returns. ``print`` gives its findings in words.
+    """The result of ``tune``. Print it for a summary.
 
-    :param path: The folder.
-    :param verdict: On the winner. None if no trial but the start ran to its end without failing.
-    :param kept: On the settings in ``best.yml``: this winner's, or an earlier one's. None for the start.
-    :param settings: What ``best.yml`` holds, as a dict for ``from_preset``.
-    :param changes: Those of them that differ from the start.
-    :param missing: The names of those that no file can hold, such as a lambda.
-    :param trials: A row for each trial. Its scores chose the winner, and so are too high.
+    :param path: The output folder.
+    :param verdict: The winner's final comparison. None if no trial but the first finished without failing.
+    :param kept: The comparison of the hyperparameters in ``best.yml``, which may be an earlier winner's. None
+        if that file holds the starting hyperparameters.
+    :param settings: The contents of ``best.yml``, as a dict for ``from_preset``.
+    :param changes: The hyperparameters that differ from the starting ones.
+    :param missing: The names of those that YAML cannot hold, such as a lambda.
+    :param trials: A row for each trial. These scores selected the winner, so they are biased upward.
     :param failures: The traceback of each failed trial or finalist's run, by name.
-    :param minutes: What all calls on this folder took.
+    :param minutes: The time taken by all calls with this folder.
     """
 
     path: Path
@@ -112,7 +113,7 @@ class Tuning:
     @property
     def advice(self) -> list[str]:
         """What ``best.yml`` holds, and what else the user should know."""
-        lines = ["best.yml holds them." if self.kept else "best.yml holds the start, unchanged."]
+        lines = ["best.yml holds them." if self.kept else "best.yml holds the starting settings, unchanged."]
         if self.kept and self.kept is not self.verdict:
             lines = [f"best.yml keeps trial {self.kept.trial}, which won earlier. {self.kept.detail}"]
         if (verdict := self.verdict) and not verdict.is_better:
@@ -120,7 +121,9 @@ class Tuning:
             if verdict.effect and verdict.effect.estimate > 0 and not verdict.effect.decided:
                 lines[0] += " More time or a higher --max-seeds may settle it."
         if self.missing:
-            lines.append(f"No file can hold {', '.join(self.missing)}. Give that again when you train.")
+            lines.append(
+                f"A YAML file cannot hold {', '.join(self.missing)}. Give that again when you train."
+            )
         if self.failures:
             cause = next(iter(self.failures.values())).strip().splitlines()[-1]
             lines.append(f"Runs of the search that failed: {len(self.failures)}. The first: {cause}")

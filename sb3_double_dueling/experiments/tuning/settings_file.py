@@ -44,7 +44,7 @@ def write_settings(path: Path, config: Config, comment: str) -> list[str]:
             entry[key] = _data(key, value)
         except _Unwritable:
             missing.append(key)
-    lines = [comment, *([f"No file can hold these, so give them again: {missing}"] if missing else [])]
+    lines = [comment, *([f"YAML cannot hold these, so pass them again: {missing}"] if missing else [])]
     env = find_spec(config.env).id if isinstance(config.env, str) else "default"
     text = yaml.safe_dump({"algo": config.algo, env: entry}, sort_keys=False, default_flow_style=False)
     write_text(path, "".join(f"# {line}\n" for line in lines) + text)

@@ -27,7 +27,7 @@ LINEAR = "lin_"
 _FORMS = "a list such as [0.9, 0.99], or a range such as {low: 1e-4, high: 1e-2, log: true}"
 _FIXED = {
     **dict.fromkeys(("n_timesteps", "env_kwargs"), "it changes the task, so scores could not be compared"),
-    **dict.fromkeys(("algo", "preset", "recipe"), "it chooses the start. Use compare for that"),
+    **dict.fromkeys(("algo", "preset", "recipe"), "it selects the starting settings. Use compare for that"),
     **dict.fromkeys((*IGNORED, "device"), "it changes no result"),
 }
 
@@ -181,7 +181,7 @@ def read_space(start: Config, source: Mapping[str, Any] | str | os.PathLike) -> 
         raise ValueError(f"The space's {key}={describe(value)} cannot be used. {error}") from error
     space = Space(start, axes)
     if all(len(axis.values) == 1 and key in space.guesses[0] for key, axis in axes.items()):
-        raise ValueError("The space holds only the start's own values. Add others.")
+        raise ValueError("The search space holds only the starting values. Add others.")
     return space
 
 

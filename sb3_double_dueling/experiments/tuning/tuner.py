@@ -53,19 +53,24 @@ def tune(
     progress_bar: bool = True,
     **config_kwargs: Any,
 ) -> Tuning:
-    """Search for better settings, compare the winner with the start on fresh seeds, and write ``best.yml``.
+    """Tune hyperparameters with Optuna, check the winner on fresh seeds, and write ``best.yml``.
 
-    That file holds the start unless a winner has beaten it. Call this again to complete a search, or with
-    higher limits to extend it. The arguments that are not listed here are as in ``compare``.
+    That file holds the starting hyperparameters unless the winner has beaten them. Call this again to finish
+    an interrupted search, or with higher limits to extend it. The arguments that are not listed here are as
+    in ``compare``.
 
     :param out: A new or empty folder, or one that holds this same search.
-    :param trials: How many to run in all, the start included. By default 50, or what ``minutes`` allows.
-    :param minutes: The time for everything, over all calls on this folder.
-    :param space: A dict or a YAML file that gives each setting a list of values, or a range like
-        ``{"low": 1e-4, "high": 1e-2, "log": True}``. By default, values around the recipe's and the start's.
-    :param hyperparams: The start. By default the env's preset if there is one, and otherwise the recipe.
-    :param max_seeds: The most fresh seeds for the comparison.
-    :param first_seed: All seeds are at least this, so that the usual ones stay fresh. It seeds Optuna too.
+    :param trials: The total number of trials, of which the first has the starting hyperparameters. By default
+        50, or what ``minutes`` allows.
+    :param minutes: The total time budget, over all calls with this folder.
+    :param space: The search space: a dict or a YAML file that gives each hyperparameter a list of values, or
+        a range like ``{"low": 1e-4, "high": 1e-2, "log": True}``. By default, values near the recipe's and
+        the starting ones.
+    :param hyperparams: The starting hyperparameters. By default the env's preset if there is one, and
+        otherwise the general-purpose recipe.
+    :param max_seeds: The maximum number of fresh seeds for the final comparison.
+    :param first_seed: The lowest seed to use, so that the usual small seeds stay unused. It also seeds
+        Optuna.
     """
     started = clock.now()
     check_names(config_kwargs, [*parameters(tune), *list(parameters(load_config))[2:]], "argument")
@@ -77,7 +82,7 @@ def tune(
     if "seed" in given:
         raise ValueError("Each run seeds its own measurements: remove seed from gap_kwargs.")
     if jobs == 0:
-        raise ValueError("jobs must be a number of processes, or -1 for one a core.")
+        raise ValueError("jobs must be a number of processes, or -1 for one per core.")
 
     base = Base(env, hyperparams, config_kwargs, steps, False)
     start = base.config.resolved()
@@ -113,7 +118,7 @@ def tune(
 
 def _judge(search: Search, winner: int, gap_kwargs: dict[str, Any], options: dict[str, Any]) -> Verdict:
     space, (first_seed, record) = search.space, search.plan_comparison(winner)
-    print(f"Trial {winner} won. Comparing it with the start on fresh seeds.", file=sys.stderr)
+    print(f"Trial {winner} won. Comparing it with the starting settings on fresh seeds.", file=sys.stderr)
     results = compare(
         space.start.env,
         {TUNED: space.settings(search.plan.trials[winner]), START: space.settings(space.guesses[0])},
@@ -139,7 +144,11 @@ def _conclude(runs: Trials, verdict: Verdict | None, kept: Verdict | None) -> Tu
         comment = f"Trial {verdict.trial}. {verdict.headline}"
         write_settings(folder.path / "winner.yml", space.config(plan.trials[verdict.trial]), comment)
     best = plan.trials[kept.trial] if kept else {}
-    comment = f"{kept.headline} {kept.detail}" if kept else "The start: no trial was shown to be better."
+    comment = (
+        f"{kept.headline} {kept.detail}"
+        if kept
+        else "The starting settings: no trial was shown to be better."
+    )
     missing = write_settings(folder.path / "best.yml", config := space.config(best), comment)
     plan.seconds_at_verdict = runs.clock.spent
     runs.save()
