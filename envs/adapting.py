@@ -170,7 +170,10 @@ class AdaptSpacesAndMasks(AdaptSpaces):
 
 
 def adapted(env: gym.Env) -> gym.Env:
-    """``env`` with spaces that a DQN takes, or ``env`` itself if it has them or cannot be given them."""
+    """Wrap an env so that a DQN can take its spaces, such as Tuple observations or MultiDiscrete actions.
+
+    The env is returned unchanged if its spaces already fit, or cannot be converted.
+    """
     if (found := adapted_spaces(env.observation_space, env.action_space)) is None:
         return env
     return (AdaptSpacesAndMasks if env.has_wrapper_attr("action_masks") else AdaptSpaces)(env, *found)

@@ -72,9 +72,9 @@ class Agent(nn.Module):
         return cls(sb3_double_dueling.load_model(path, env, "cpu"))
 
     def for_env(self, env: VecEnv, preprocessing: Preprocessing) -> "Agent":
-        """An agent with the same network that does the part of ``preprocessing`` which ``env`` does not.
+        """Return an agent that shares this network, and applies only the preprocessing that ``env`` lacks.
 
-        While it is in use, nothing of the network but its numbers may change.
+        While it is in use, the network's weights may change, but not its structure.
         """
         other = copy(self)
         other._configure(preprocessing.after(env))
@@ -107,9 +107,9 @@ class Agent(nn.Module):
     def forward(
         self, obs: Tensors, mask: th.Tensor | None = None, state: Tensors | None = None
     ) -> tuple[th.Tensor, th.Tensor, Tensors]:
-        """The actions and the Q-values for a batch of observations, and the ``state`` for the next call.
+        """Return the actions and Q-values for a batch of observations, and the ``state`` for the next call.
 
-        :param state: The frames so far. An episode starts with None, or with zeros.
+        :param state: The frame stack. Pass None or zeros at the start of an episode.
         """
         n_stack, frames = self.preprocessing.n_stack, {}
         for key, part in by_key(obs).items():

@@ -24,7 +24,7 @@ def _checkpoints(folder: str | os.PathLike[str]) -> list[tuple[int, Path]]:
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
-    """Return the latest checkpoint that :class:`RollingCheckpointCallback` saved in ``folder``, or None."""
+    """Return the latest checkpoint that :class:`RollingCheckpointCallback` saved in ``folder``, if any."""
     return max(_checkpoints(folder), default=(0, None))[1]
 
 

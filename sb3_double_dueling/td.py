@@ -19,7 +19,7 @@ Loss = Callable[[th.Tensor, th.Tensor], th.Tensor]
 
 
 class Batch(NamedTuple):
-    """Transitions of any length: the target is ``returns + discounts * Q(next_observations)``."""
+    """A batch of n-step transitions. The TD target is ``returns + discounts * Q(next_observations)``."""
 
     observations: Tensors
     #: (batch,) columns of Q, which count from 0 whatever the action space starts at

@@ -56,7 +56,7 @@ class Results:
         self.cells = {r["arm"]: cells[r["setting"], r["variant"]] for r in self.records.values()}
 
     def label(self, cell: Cell) -> str:
-        """An arm's name in prose."""
+        """An arm's name as the report shows it."""
         return Cell(LABELS[cell.variant], cell.values).arm if self.design.is_ablation else cell.arm
 
     @cached_property

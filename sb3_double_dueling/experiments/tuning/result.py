@@ -101,7 +101,7 @@ class Tuning:
 
     @property
     def is_better(self) -> bool:
-        """Whether ``best.yml`` holds settings that beat the start on fresh seeds."""
+        """Whether ``best.yml`` holds hyperparameters that beat the starting ones on fresh seeds."""
         return self.kept is not None
 
     @property
