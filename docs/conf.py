@@ -18,6 +18,8 @@ myst_heading_anchors = 4
 
 html_theme = "furo"
 html_title = "Double and Dueling DQN for SB3"
+html_static_path = ["_static"]
+html_css_files = ["wrap.css"]
 html_show_copyright = False
 html_copy_source = False
 toc_object_entries_show_parents = "hide"
