@@ -1,6 +1,10 @@
 """A trained network with all that it needs to act on what an env gives."""
 
+import logging
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy, deepcopy
 from importlib.util import find_spec
 from typing import Any, cast
@@ -243,7 +247,8 @@ class Agent(nn.Module):
         batch = {name: for_each(lambda _: {0: th.export.Dim.DYNAMIC}, x) for name, x in example.items()}
         outputs = ["action", "q", *(f"next_{name}" for name in names if name.startswith("state"))]
         options: dict = {"input_names": names, "output_names": outputs, "dynamo": True, "verbose": False}
-        program: Any = th.onnx.export(agent, kwargs=example, dynamic_shapes=batch, **options)
+        with _quiet_exporter():
+            program: Any = th.onnx.export(agent, kwargs=example, dynamic_shapes=batch, **options)
         with atomic_write(path) as file:
             file.write(program.model_proto.SerializeToString())
 
@@ -251,6 +256,20 @@ class Agent(nn.Module):
 def network_of(model: OffPolicyAlgorithm) -> nn.Module:
     """The online network of a DQN or a QR-DQN."""
     return getattr(model.policy, "q_net", None) or model.policy.get_submodule("quantile_net")
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """It warns of torchvision's absence and of its own deprecated calls, neither of which matters here."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _with_env_actions(agent: Agent, adapter: Adapter) -> int:

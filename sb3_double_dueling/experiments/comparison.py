@@ -9,8 +9,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.common.rules import count, real
 from sb3_double_dueling.common.suggestions import check_names
@@ -142,7 +140,7 @@ def compare(
             held_to, checkpoints = None if resume else new[name], folder.checkpoints(identity)
             firsts[name] = replace(run, fingerprint=held_to, keeps_model=keep_models, checkpoints=checkpoints)
 
-        runner = partial(execute, jobs=jobs, dask=dask, populations=populations)
+        runner = partial(execute, jobs=jobs, dask=dask, populations=populations, progress_bar=progress_bar)
         wanted, planned = set(firsts), set()
         print(_opening_words(design, looks, len(firsts)), file=sys.stderr)
         for look in looks:
@@ -151,7 +149,7 @@ def compare(
             runs = [replace(run, seed=first_seed + index) for index in range(look) for run in starts]
             planned |= {run.name for run in runs}
             folder.save_study(definition, base.config.origin, design, planned, old | new)
-            _complete(folder, runs, look, runner, progress_bar)
+            _complete(folder, runs, look, runner)
             results = Results(folder.path)
             if not (wanted := design.open_arms(results.by_seed("score"), look)):
                 break
@@ -225,14 +223,14 @@ def _opening_words(design: Design, looks: list[int], arms: int) -> str:
     )
 
 
-def _complete(folder: StudyFolder, runs: list[Run], look: int, runner: Callable, bar: bool) -> None:
+def _complete(folder: StudyFolder, runs: list[Run], look: int, runner: Callable) -> None:
     finished = folder.finished()
     lacks_model = {run.name for run in runs if run.keeps_model and not folder.model_file(run.name).exists()}
     left = [run for run in runs if run.name not in finished or run.name in lacks_model]
     reused = f"Reused {len(runs) - len(left)} finished runs"
     print(f"Seeds: {look}. {reused}, and {len(left)} are left to run.", file=sys.stderr)
     with closing(runner(left)) as outcomes:
-        for name, outcome in tqdm(outcomes, total=len(left), unit="run", disable=not (bar and left)):
+        for name, outcome in outcomes:
             folder.save_outcome(name, outcome)
             if isinstance(outcome, dict):
                 write_events(folder.path, name, outcome)

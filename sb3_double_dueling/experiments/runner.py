@@ -13,6 +13,7 @@ from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.externals.loky import BrokenProcessPool
 
 from sb3_double_dueling.experiments.planning import plan
+from sb3_double_dueling.experiments.progress import Progress
 from sb3_double_dueling.experiments.run import Outcome, Run
 from sb3_double_dueling.experiments.worker import Job, attempt
 
@@ -21,7 +22,11 @@ Executor = Callable[[list[Job]], Iterator[tuple[int, list[Outcome] | str]]]
 
 
 def execute(
-    runs: Sequence[Run], jobs: int = -1, dask: str | None = None, populations: bool = True
+    runs: Sequence[Run],
+    jobs: int = -1,
+    dask: str | None = None,
+    populations: bool = True,
+    progress_bar: bool = False,
 ) -> Generator[Outcome, None, None]:
     """The runs of a population that fails as a whole are repeated one by one.
 
@@ -39,15 +44,22 @@ def execute(
             workers, executor = len(client.nthreads()) or 1, partial(_on_dask, client)
             runs = [replace(run, checkpoints=None) for run in runs]  # no disk is shared
         pending = plan(runs, workers, not dask) if populations else Job([*runs]).split("populations=False")
+        progress = opened.enter_context(Progress(len(runs), progress_bar))
         while pending:
-            started, pending = pending, []
+            started = [
+                job._replace(share=None if dask else progress.share(i)) for i, job in enumerate(pending)
+            ]
+            pending = []
             for index, result in executor(started):
                 if not isinstance(result, str):
-                    yield from result
+                    outcomes = result
                 elif (job := started[index]).alone:
-                    yield job.runs[0].name, result
+                    outcomes = [(job.runs[0].name, result)]
                 else:
                     pending += job.split(f"its population failed: {result.splitlines()[0]}")
+                    outcomes = []
+                progress.end(index, len(outcomes))
+                yield from outcomes
 
 
 def _locally(workers: int, jobs: list[Job]) -> Iterator[tuple[int, list[Outcome] | str]]:

@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.experiments.metrics import Metrics
+from sb3_double_dueling.experiments.progress import Share
 from sb3_double_dueling.experiments.run import Outcome, Run
 from sb3_double_dueling.experiments.timetable import Timetable
 from sb3_double_dueling.sb3.base import DoubleDuelingBase, Model
@@ -36,6 +37,12 @@ class Job(NamedTuple):
     runs: list[Run]
     device: str = "cpu"
     alone: str | None = None
+    #: Where a population reports how far it is.
+    share: Share | None = None
+
+    def report(self, fraction: float) -> None:
+        if self.share:
+            self.share.set(fraction * len(self.runs))
 
     def split(self, reason: str) -> list["Job"]:
         return [Job([run], alone=reason) for run in self.runs]
@@ -70,7 +77,7 @@ def _run_together(job: Job) -> list[Outcome]:
             opened.callback(timetable.close)
             timetable.init_callback(model)
             lockstep.add(model, timetable.advance)
-        lockstep.learn(runs[0].config.n_timesteps)
+        lockstep.learn(runs[0].config.n_timesteps, job.report)
         for model, timetable in timetables.items():
             try:
                 if error := lockstep.error(model):

@@ -146,8 +146,11 @@ class Lockstep:
         model._update_current_progress_remaining(member.steps, model._total_timesteps)
         model._update_exploration_rate()
 
-    def learn(self, steps: int) -> None:
-        """Train each model for this many env steps. An error that is no one member's is raised."""
+    def learn(self, steps: int, report: Callable[[float], None] = lambda fraction: None) -> None:
+        """Train each model for this many env steps. An error that is no one member's is raised.
+
+        :param report: Is told now and then what share of the steps is done.
+        """
         runs, first = list(self._runs.values()), next(iter(self._runs))
         envs: list[gym.Env] = []
         has_own_spaces = len({id(model.action_space) for model in self._runs}) == len(runs)
@@ -164,11 +167,11 @@ class Lockstep:
         with ExitStack() as undo:
             undo.callback(_NUMPY.set_bit_generator, _NUMPY.get_bit_generator())
             undo.enter_context(patched(env, self._population.collector.check, first.action_masking))
-            self._loop(runs, first.n_envs)
+            self._loop(runs, first.n_envs, report)
         for model in self._runs:
             self.refresh(model)
 
-    def _loop(self, runs: list[_Run], n_envs: int) -> None:
+    def _loop(self, runs: list[_Run], n_envs: int, report: Callable[[float], None]) -> None:
         population, generators = self._population, _shared_generators(runs)
         population.reset()
         while population.goes_on:
@@ -179,6 +182,7 @@ class Lockstep:
                 population.stop(member)
             population.train()
             if population.steps % (_GENERATOR_CHECKS * n_envs) == 0 or not population.goes_on:
+                report(min(population.steps / population.total, 1))
                 if _shared_generators(runs) != generators:
                     raise Unsupported("the env draws from a global generator that the members would share")
                 swaps_python = any(run.has_drawn for run in runs)

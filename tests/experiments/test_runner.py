@@ -19,6 +19,7 @@ from sb3_double_dueling.experiments.arms import Base
 from sb3_double_dueling.experiments.folder import StudyFolder
 from sb3_double_dueling.experiments.metrics import Metrics
 from sb3_double_dueling.experiments.planning import plan
+from sb3_double_dueling.experiments.progress import Share
 from sb3_double_dueling.experiments.run import Run
 from sb3_double_dueling.experiments.runner import execute
 from sb3_double_dueling.gap.measure import complete_settings
@@ -209,6 +210,13 @@ def test_a_member_is_built_and_measured_as_a_single_run_and_the_global_generator
     assert np.random.random() == np.random.RandomState(0).random()
     assert together["a_seed1"]["ran"] == "in a population of 2 on cpu"
     assert together["a_seed1"]["evaluations"][0] == pytest.approx(alone["a_seed1"]["evaluations"][0], 1e-4)
+
+
+def test_the_bar_moves_while_a_population_trains(monkeypatch, capsys):
+    shares, write = [], Share.set
+    monkeypatch.setattr(Share, "set", lambda share, runs: shares.append(runs) or write(share, runs))
+    list(execute(runs_of({"a": {}}, 2, steps=320), 1, progress_bar=True))
+    assert shares == [1.6, 2, 0] and "2.0/2 runs" in capsys.readouterr().err
 
 
 class Unlucky(Walk):

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from sb3_double_dueling.experiments.arms import Arm
 from sb3_double_dueling.experiments.folder import run_name
@@ -55,10 +54,9 @@ class Trials:
         clock: Clock,
         given: Mapping[str, Any],
         runner: Callable[[Sequence[Run]], Generator[Outcome, None, None]],
-        progress_bar: bool,
     ) -> None:
         self.space, self.folder, self.plan, self.clock = space, folder, plan, clock
-        self._given, self._runner, self._progress_bar = given, runner, progress_bar
+        self._given, self._runner = given, runner
         self.first_seed: int = plan.definition["first_seed"]
         #: By name: the scores of each run that has ended, of which a failed one has none.
         self._scores: dict[str, list[float]] = {}
@@ -140,7 +138,7 @@ class Trials:
         print(f"{title}. Minutes so far: {self.clock.spent / 60:.1f}.", file=sys.stderr)
         started = self.clock.spent
         with closing(self._runner([run for _, run in left])) as outcomes:
-            for name, outcome in tqdm(outcomes, total=len(left), unit="run", disable=not self._progress_bar):
+            for name, outcome in outcomes:
                 self.folder.save_outcome(name, outcome)
                 self._take(name, outcome)
                 self.save()

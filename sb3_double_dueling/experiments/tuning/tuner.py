@@ -100,17 +100,17 @@ def tune(
     folder, new = SearchFolder(out), Plan(definition, fingerprint(Arm(start), None))
     if not folder.finished():  # to refuse before the folder is made
         clock_for(new).check_enough(chosen.guesses[0])
-    options: dict[str, Any] = {"jobs": jobs, "dask": dask, "populations": populations}
+    options: dict[str, Any] = dict(jobs=jobs, dask=dask, populations=populations, progress_bar=progress_bar)
     with folder.locked():
         plan = folder.plan(new, resume)
-        runs = Trials(chosen, folder, plan, clock_for(plan), given, partial(execute, **options), progress_bar)
+        runs = Trials(chosen, folder, plan, clock_for(plan), given, partial(execute, **options))
         search = Search(runs, trials, minutes, max_seeds)
         search.run_trials()
         won = [each["trial"] for each in plan.comparisons if each["found"]]
         kept = Verdict(won[-1], Results(folder.comparison(won[-1]))) if won else None
         verdict = None
         if winner := search.choose_winner(kept.trial if kept else None):
-            options |= {"resume": resume, "progress_bar": progress_bar}
+            options["resume"] = resume
             verdict = _judge(search, winner, measuring(base.steps, 1, 0.01) | given, options)
             kept = verdict if verdict.is_better else kept if kept and kept.trial != winner else None
         return _conclude(runs, verdict, kept)
