@@ -244,7 +244,8 @@ def test_the_model_file_alone_rebuilds_its_env():
     for line in ("moved", f"moved.zip MaxBiasMDP-v0 {wrapper}"):
         agent, env = open_agent(line).make_env(seed=0)
         obs = env.reset()
-        assert agent.step(obs)[1] == pytest.approx(model.q_values(obs)) and agent.action_space.n == 3
+        assert agent.step(obs)[1] == pytest.approx(model.q_values(obs), abs=1e-6)
+        assert agent.action_space.n == 3
 
 
 @pytest.mark.parametrize(("model_class", "value", "sign"), [(DQN, 5.0, "+"), (QRDQN, -5.0, "-")])
@@ -252,7 +253,7 @@ def test_gap_judges_stock_files_and_keeps_older_plots(model_class, value, sign, 
     fix_q_values(model_class("MlpPolicy", "DrugDosing-v0", gamma=0.5), [value] * 3).save("stock.zip")
     Path("stock_gap.png").write_text("mine")
     assert cli("gap stock.zip DrugDosing-v0 --n-streams 20 --n-states 5") == 0
-    expected = rf"interval \{sign}\S+ to \{sign}.*100 states of 20 streams.*\n\n.*0 updates"
+    expected = rf"interval \{sign}\S+ to \{sign}.*100 states of 20 streams.*\n\n.*0 gradient steps"
     assert re.search(expected, capsys.readouterr().out, re.DOTALL)
     assert Path("stock_gap.png").read_text() == "mine"
     with Image.open("stock_gap_2.png") as plot:

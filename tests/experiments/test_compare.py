@@ -75,7 +75,7 @@ def paying(**pays):
 
 def test_a_clear_difference_stops_at_the_first_look(study, batches, capsys):
     results = study(paying(a=0, b=100), first_seed=1000)
-    assert "at 5, 10, 20, 40, 60 seeds: at most 120 runs" in capsys.readouterr().err
+    assert "after 5, 10, 20, 40, 60 seeds: at most 120 runs" in capsys.readouterr().err
     assert [(run.variant, run.seed) for run in batches[0]] == [
         (a, s) for s in range(1000, 1005) for a in "ab"
     ]

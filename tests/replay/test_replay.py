@@ -85,7 +85,7 @@ def assert_holds(buffer, rows):
             steps = [row[env] for row in rows[age : age + buffer.n_steps]]
             steps = [step for step in steps if step["episode"] == steps[0]["episode"]]
             slot = (buffer.pos - len(rows) + age) % buffer.buffer_size * buffer.n_envs + env
-            batch = td.Batch(*(for_each(th.from_numpy, x) for x in buffer._batch(np.array([slot]), None)))
+            batch = td.Batch(*(for_each(th.from_numpy, x) for x in buffer.batch(np.array([slot]), None)))
             assert batch.actions.item() == steps[0]["action"]
             assert batch.returns.item() == pytest.approx(
                 sum(0.9**i * step["reward"] for i, step in enumerate(steps)), abs=1e-5
