@@ -47,12 +47,15 @@ def study(runs: int, steps: int, arms: dict | None, options: dict[str, Any]) -> 
 
 
 def rejax(runs: int, steps: int) -> float:
-    """Its Double and dueling DQN on gymnax's CartPole. It has no train_freq, so 4 envs give the same pace."""
+    """Its Double and dueling DQN on gymnax's CartPole. It has no train_freq, so 4 envs give the same pace.
+
+    Its time grows with the size of its buffer, so that is small.
+    """
     import jax
     from rejax import DQN
 
     settings = dict(total_timesteps=steps, eval_freq=steps // 10, num_envs=4, batch_size=32, fill_buffer=100)
-    settings |= dict(learning_rate=1e-4, buffer_size=steps, target_update_freq=10_000, polyak=0.0)
+    settings |= dict(learning_rate=1e-4, buffer_size=1_000, target_update_freq=10_000, polyak=0.0)
     agent = DQN.create(env=ENV, agent="DuelingQNetwork", agent_kwargs={"activation": "relu"}, **settings)
     agent = agent.replace(eval_callback=lambda *_: 0)  # like SB3's loop, it only trains
     train = jax.jit(jax.vmap(lambda key: agent.train(key)[0].q_ts.params))

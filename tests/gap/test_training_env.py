@@ -69,7 +69,8 @@ class FileWorld:
 
     @floor.setter
     def floor(self, floor):
-        Path("floor").write_text(str(floor))
+        with open("floor", "r+" if Path("floor").exists() else "w") as file:  # truncating is slow
+            file.write(f"{floor:<20}")
 
 
 class FileLift(Lift):
