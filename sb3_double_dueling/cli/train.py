@@ -243,6 +243,9 @@ def _print_outcome(outcome: "Outcome", model: "DoubleDuelingBase", folder: Path)
         print(f"For a more precise score, run: {shlex.join([PROGRAM, 'evaluate', str(folder)])}")
     if outcome.gap:
         print("", outcome.gap.summary(omit=("Verdict", "Score")), sep="\n")
+    else:
+        print("\nThese episodes were too few, or too short for gamma, to give the prediction gap.")
+        print(f"To measure it past the time limit, run: {shlex.join([PROGRAM, 'gap', str(folder)])}")
     if outcome.findings is not None:
         print_findings(outcome.findings)
 

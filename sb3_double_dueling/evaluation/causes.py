@@ -35,8 +35,17 @@ def too_few_updates(run: Evidence, ails: bool) -> Finding | None:
     )
 
 
-def masks_unused(run: Evidence, ails: bool) -> Finding | None:
-    if getattr(run.model, "action_masking", False) or not run.masked_share or not (run.illegal_share or ails):
+def plays_forbidden_actions(run: Evidence, ails: bool) -> Finding | None:
+    return _masks_unused(run) if run.illegal_share else None
+
+
+def explored_forbidden_actions(run: Evidence, ails: bool) -> Finding | None:
+    """It has learnt to keep to the masks, so they are the least likely cause."""
+    return _masks_unused(run) if ails and not run.illegal_share else None
+
+
+def _masks_unused(run: Evidence) -> Finding | None:
+    if getattr(run.model, "action_masking", False) or not run.masked_share:
         return None
     return Finding(
         "masks_unused",
@@ -125,8 +134,8 @@ def too_few_target_copies(run: Evidence, ails: bool) -> Finding | None:
     settings = {"target_update_interval": round(max(wanted, 10 * model.num_timesteps / model._n_updates))}
     return Finding(
         "too_few_target_copies",
-        f"The target network was updated {number(run.target_copies)} times, so Q sees {number(run.reach)} "
-        f"steps ahead. Rewards matter for about {number(horizon)}.",
+        f"After {number(run.target_copies)} update(s) of the target network, Q sees {number(run.reach)} "
+        f"step(s) ahead. Rewards matter for about {number(horizon)}.",
         "Later rewards have not reached Q yet. Any gap between Q and the returns comes from that.",
         *advise(model, **settings | ({"tau": 1.0} if model.tau < 1 else {})),
     )
@@ -203,7 +212,7 @@ def overestimation(run: Evidence, ails: bool) -> Finding | None:
 
 #: Each can bring about those after it.
 CAUSES = (
-    masks_unused,
+    plays_forbidden_actions,
     no_reward,
     too_few_updates,
     learning_rate_too_high,
@@ -214,4 +223,5 @@ CAUSES = (
     diverged,
     overestimation,
     dead_units,
+    explored_forbidden_actions,
 )

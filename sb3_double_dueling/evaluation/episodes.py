@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 
+import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_double_dueling.common.rng import private_rngs
@@ -18,6 +19,8 @@ from sb3_double_dueling.gap.streams import TOLERANCE, Stream, horizon_for
 MAX_EPISODE_STEPS = 30_000
 # No further episode starts once those that were cut have taken this many steps.
 _MAX_CUT_STEPS = 100_000
+# Of the returns' size: the most by which rewards that were never played may move a gap that is reported.
+_MAX_TAIL_SHARE = 0.25
 
 
 @dataclass
@@ -97,7 +100,10 @@ def play_episodes(
 
 
 def gap_of(stage: Stage, episodes: list[Episode]) -> GapResult | None:
-    """The gap over the kept steps of greedy episodes, each a stream of its own. It needs two of them."""
+    """The gap over the kept steps of greedy episodes, each a stream of its own.
+
+    None with under two episodes, or if they stopped so early that Q would mostly be compared with itself.
+    """
     if len(episodes) < 2:
         return None
     horizon = horizon_for(stage.model.gamma, TOLERANCE)
@@ -109,7 +115,10 @@ def gap_of(stage: Stage, episodes: list[Episode]) -> GapResult | None:
         for step in episode.steps:
             stream.record(step)
         stream.scores_known = True  # by the episode, which may be longer than the steps that it kept
-    return replace(conclude(stage, streams), score=sum(each.score for each in episodes) / len(episodes))
+    gap = conclude(stage, streams)
+    if gap.tail_bound > max(abs(gap.gap), _MAX_TAIL_SHARE * np.abs(gap.returns).mean()):
+        return None
+    return replace(gap, score=sum(each.score for each in episodes) / len(episodes))
 
 
 def steps_of(episodes: list[Episode]) -> int:

@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 class Outcome(NamedTuple):
     """
     :param score: The last model's
-    :param gap: The last model's, unless there was only one episode
+    :param gap: The last model's, unless its episodes were too few or too short
     :param rival: The step of the best earlier model, and its score on episodes that did not choose it
     :param best_step: That of the model which was kept as the best: the last or its rival
     :param findings: The last model's diagnosis, from the episodes of its score, if there are any

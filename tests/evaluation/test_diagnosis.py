@@ -131,6 +131,11 @@ CASES = [
 ]
 
 
+def test_masks_that_the_agent_keeps_to_by_itself_are_the_last_cause():
+    found = findings_from(run(masked_share=0.5, features=[Feature("x", 0, 5_000)], **FAILED))
+    assert names(found) == ["unscaled_observations", "masks_unused", "no_better_than_random"]
+
+
 @pytest.mark.parametrize(("name", "changes", "overrides"), CASES, ids=[case[0] for case in CASES])
 def test_each_fault_comes_first_with_its_cure(name, changes, overrides):
     first = findings_from(run(**changes))[0]

@@ -98,6 +98,14 @@ def test_the_gap_of_a_scores_episodes_covers_the_true_one(limit):
     assert gap_of(stage, episodes).gap == pytest.approx(truth, abs=0.25)
 
 
+@pytest.mark.parametrize(("gamma", "is_given"), [(0.5, True), (0.99, False)])
+def test_episodes_that_a_time_limit_cuts_well_within_the_horizon_give_no_gap(gamma, is_given):
+    model = make(gym.make("CartPole-v1", max_episode_steps=7), gamma=gamma, dueling=False)
+    fix_q_values(model, [1 / (1 - gamma)] * 2)
+    with Stage(model, None, 4, True) as stage:
+        assert (gap_of(stage, play_episodes(stage, 4, seed=0, keep=7)) is not None) == is_given
+
+
 @pytest.mark.parametrize("cls", [DQN, QRDQN])
 def test_every_kind_of_env_gives_the_same_episodes(cls):
     model = make(cls=cls)
