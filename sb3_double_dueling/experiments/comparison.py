@@ -24,10 +24,9 @@ from sb3_double_dueling.experiments.folder import StudyFolder
 from sb3_double_dueling.experiments.metrics import Metrics
 from sb3_double_dueling.experiments.report.page import write_events, write_report
 from sb3_double_dueling.experiments.results import Results
-from sb3_double_dueling.experiments.run import Run
-from sb3_double_dueling.experiments.runner import execute
+from sb3_double_dueling.experiments.run import Run, gap_settings
+from sb3_double_dueling.experiments.runner import count_workers, execute
 from sb3_double_dueling.experiments.timetable import has_gap
-from sb3_double_dueling.gap.measure import complete_settings
 
 MAX_RUNS = 100_000
 
@@ -95,13 +94,10 @@ def compare(
     :return: The results, with any failed runs in ``failures``.
     """
     check_names(config_kwargs, [*parameters(compare), *list(parameters(load_config))[2:]], "argument")
-    gap_settings = complete_settings(**gap_kwargs or {})
-    if "seed" in (gap_kwargs or {}):
-        raise ValueError("Each run seeds its own measurements: remove seed from gap_kwargs.")
+    measuring = gap_settings(gap_kwargs or {})
     if metrics is not None and not callable(metrics):
         raise ValueError("Every run needs new metrics: give the Metrics subclass itself, not an instance.")
-    if jobs == 0:
-        raise ValueError("jobs must be a number of processes, or -1 for one per core.")
+    count_workers(jobs)  # to refuse a bad number
     given, first_seed = _looks(seeds, max_seeds), count(0, 10**7).check("first_seed", first_seed)
     margin = None if margin is None else float(real(0).check("margin", margin))
     episodes = None if episodes is None else count(1).check("episodes", episodes)
@@ -117,7 +113,7 @@ def compare(
     for texts, values in combinations:
         for variant, settings in variants.items():
             cell, arm = Cell(variant, texts), base.arm(settings, values)
-            run = Run(arm, cell.setting, variant, first_seed, evaluations, episodes, metrics, gap_settings)
+            run = Run(arm, cell.setting, variant, first_seed, evaluations, episodes, metrics, measuring)
             cells[cell.arm] = replace(cell, has_gap=_try_out(run), config=arm.to_record())
             firsts[cell.arm] = run
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.common.trees import by_key
-from sb3_double_dueling.experiments.pair import Pair
+from sb3_double_dueling.experiments.pair import Pair, step_seconds
 from sb3_double_dueling.experiments.run import Run
 from sb3_double_dueling.experiments.worker import Job
 from sb3_double_dueling.gap.streams import horizon_for
@@ -119,7 +119,7 @@ def _group(runs: list[Run], cost: Cost, workers: int, local: bool) -> _Group | s
         return f"device={cost.device}"
     try:
         with private_rngs(0, CPU), closing(Pair(runs[0].config)) as pair:
-            cost = cost._replace(step_seconds=pair.step_seconds(), env_bytes=pair.bytes_each())
+            cost = cost._replace(step_seconds=step_seconds(pair.venv), env_bytes=pair.bytes_each())
             device = _device(cost, len(runs), workers, memory) if local else cost.device or "cpu"
             if device == "cpu" and cost.has_convolutions:
                 return "on a CPU, convolutions are slower when stacked"

@@ -28,12 +28,12 @@ class Share(NamedTuple):
 class Progress(ExitStack):
     """Counts the runs that have ended, and the shares of those under way. Close it."""
 
-    def __init__(self, runs: int, show: bool) -> None:
+    def __init__(self, runs: int) -> None:
         super().__init__()
         self._runs, self._ended = runs, 0
         self._file = Path(self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "done")
         self._file.write_bytes(bytes(8 * runs))
-        self._bar = self.enter_context(tqdm(total=runs, bar_format=_FORMAT, disable=not show))
+        self._bar = self.enter_context(tqdm(total=runs, bar_format=_FORMAT))
         self._is_over, thread = threading.Event(), threading.Thread(target=self._follow, daemon=True)
         thread.start()
         self.callback(thread.join)

@@ -21,12 +21,20 @@ from sb3_double_dueling.experiments.fingerprint import Fingerprint, check_still_
 from sb3_double_dueling.experiments.folder import run_name
 from sb3_double_dueling.experiments.metrics import Metrics
 from sb3_double_dueling.experiments.timetable import Timetable, has_gap
+from sb3_double_dueling.gap.measure import complete_settings
 from sb3_double_dueling.sb3.base import DoubleDuelingBase
 
 _PACKAGES = ("sb3_double_dueling", "stable_baselines3", "torch", "gymnasium", "numpy")
 _CALIBRATION_POINTS = 200
 #: A run's name, and its record or else why it failed.
 Outcome = tuple[str, dict[str, Any] | str]
+
+
+def gap_settings(gap_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's ``gap_kwargs``, checked and with the defaults."""
+    if "seed" in gap_kwargs:
+        raise ValueError("Each run seeds its own measurements: remove seed from gap_kwargs.")
+    return complete_settings(**gap_kwargs)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.externals.loky import BrokenProcessPool
+from joblib.parallel import get_active_backend
 
 from sb3_double_dueling.experiments.planning import plan
 from sb3_double_dueling.experiments.progress import Progress
@@ -19,6 +20,23 @@ from sb3_double_dueling.experiments.worker import Job, attempt
 
 #: Gives each job's place in the list, and what :func:`attempt` returned or else how its process failed.
 Executor = Callable[[list[Job]], Iterator[tuple[int, list[Outcome] | str]]]
+
+
+def count_workers(jobs: int, dask: str | None = None) -> int:
+    """How many processes :func:`execute` would use."""
+    if jobs == 0:
+        raise ValueError("jobs must be a number of processes, or -1 for one per core.")
+    if address := _scheduler(dask):
+        with _dask_client(address) as client:
+            return len(client.nthreads()) or 1
+    with parallel_config("loky"):  # another active backend would count its own workers
+        return effective_n_jobs(jobs)
+
+
+def _scheduler(dask: str | None) -> str | None:
+    """The address given, or else that of joblib's Dask backend, if it is active."""
+    client = getattr(get_active_backend()[0], "client", None)
+    return dask or (client.scheduler.address if client else None)
 
 
 def execute(
@@ -37,19 +55,17 @@ def execute(
     if not runs:
         return
     with ExitStack() as opened:
-        workers = effective_n_jobs(jobs)
+        workers = count_workers(jobs, dask)
         executor: Executor = partial(_locally, workers)
-        if dask:
-            client = opened.enter_context(_dask_client(dask))
-            workers, executor = len(client.nthreads()) or 1, partial(_on_dask, client)
+        if dask := _scheduler(dask):
+            executor = partial(_on_dask, opened.enter_context(_dask_client(dask)))
             runs = [replace(run, checkpoints=None) for run in runs]  # no disk is shared
         pending = plan(runs, workers, not dask) if populations else Job([*runs]).split("populations=False")
-        progress = opened.enter_context(Progress(len(runs), progress_bar))
+        progress = opened.enter_context(Progress(len(runs))) if progress_bar else None
         while pending:
-            started = [
-                job._replace(share=None if dask else progress.share(i)) for i, job in enumerate(pending)
-            ]
-            pending = []
+            started, pending = pending, []
+            if progress and not dask:
+                started = [job._replace(share=progress.share(i)) for i, job in enumerate(started)]
             for index, result in executor(started):
                 if not isinstance(result, str):
                     outcomes = result
@@ -58,7 +74,8 @@ def execute(
                 else:
                     pending += job.split(f"its population failed: {result.splitlines()[0]}")
                     outcomes = []
-                progress.end(index, len(outcomes))
+                if progress:
+                    progress.end(index, len(outcomes))
                 yield from outcomes
 
 

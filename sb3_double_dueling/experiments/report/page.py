@@ -14,6 +14,7 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
+from sb3_double_dueling import experiments
 from sb3_double_dueling.common.files import atomic_write
 from sb3_double_dueling.experiments import design
 from sb3_double_dueling.experiments.folder import MEASURES, file_name, write_text
@@ -31,16 +32,24 @@ def write_report(results: Results) -> Path:
     results.write_csv()
     for name, record in results.records.items():
         write_events(results.path, name, record)
-    source = files(__package__).joinpath("report.html").read_text("utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     helpers = dict(figures=figures, verdict=verdict, design=design, image=partial(_image, results.path))
     # One example of each kind of caveat that the runs' last measurements gave.
     notes = {re.sub(r"[-+\d.,e]+", "", note): note for r in results.records.values() for note in r["notes"]}
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a browser has more fonts
-        page = template.render(helpers, results=results, notes=notes.values(), settings=_settings(results))
+        values = dict(results=results, notes=notes.values(), settings=_settings(results))
+        page = render("report/report.html", **helpers, **values)
     write_text(results.path / "report.html", page)
     return results.path / "report.html"
+
+
+def render(template: str, **values: object) -> str:
+    """Fill in a template, given by its path in ``experiments``. Values are escaped."""
+    loader = jinja2.FunctionLoader(lambda path: (files(experiments) / path).read_text("utf-8"))
+    pages = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    return pages.get_template(template).render(values)
 
 
 def closing_words(results: Results) -> str:

@@ -4,17 +4,14 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
-from itertools import islice
+from functools import cached_property
 
-import numpy as np
-
-from sb3_double_dueling.common.wrappers import layers
 from sb3_double_dueling.experiments.design import FIRST_LOOK
+from sb3_double_dueling.experiments.pair import step_seconds
 from sb3_double_dueling.experiments.planning import estimate
 from sb3_double_dueling.experiments.run import Run
 from sb3_double_dueling.experiments.tuning.folder import Plan
 from sb3_double_dueling.experiments.tuning.space import Draw, shapes
-from sb3_double_dueling.gap.trials import random_play
 
 #: Settings, and how many whole runs they get.
 Work = Iterable[tuple[Draw, float]]
@@ -85,15 +82,19 @@ class Clock:
         together = sum(shared * max(busy / len(sizes), 1) + each * size for shared, each, size in costs)
         return max([together / busy, *(shared + each for shared, each, _ in costs)])
 
+    @cached_property
+    def _step_seconds(self) -> float:
+        """Timed once, or noise would decide which shapes are the cheapest."""
+        with suppress(Exception), closing(self._run_of({}).config.make_env(0, n_envs=1)) as env:
+            return step_seconds(env)
+        return 0.0  # the runs report an env's errors
+
     def _cost(self, draw: Draw) -> tuple[float, float]:
         """Of a population of these shapes, and of each member."""
-        run, times = self._run_of(draw), []
         try:
-            with closing(run.config.make_env(0)) as env:
+            with closing((run := self._run_of(draw)).config.make_env(0)) as env:
                 cost = estimate(run, run.make_model(env, device="cpu"))
-                with suppress(Exception):  # the runs report an env's errors
-                    times = [time.perf_counter() for _ in islice(random_play(layers(env)[-1], 0), 12)]
         except ValueError:  # these settings do not go together, so their runs will fail at once
             return 0.0, 0.0
-        cost = cost._replace(step_seconds=float(np.median(np.diff(times))) if times[1:] else 0.0)
+        cost = cost._replace(step_seconds=self._step_seconds)
         return cost.updates * _SHARED_SECONDS, cost.seconds("cpu")

@@ -1,15 +1,14 @@
 """A search's report: the verdict, which settings mattered, and the trials, on one self-contained page."""
 
 import math
-from importlib.resources import files
 from typing import Any, NamedTuple
 
-import jinja2
 import pandas as pd
 
 from sb3_double_dueling.common.formats import number
 from sb3_double_dueling.config.describe import describe
 from sb3_double_dueling.experiments.folder import write_text
+from sb3_double_dueling.experiments.report.page import render
 from sb3_double_dueling.experiments.tuning.result import Tuning
 from sb3_double_dueling.experiments.tuning.space import Range, Space
 from sb3_double_dueling.experiments.tuning.trials import EVALUATIONS, Trials
@@ -68,10 +67,9 @@ def influences(space: Space, ranked: list[dict[str, Any]]) -> list[Influence]:
 
 
 def write_report(tuning: Tuning, trials: Trials) -> None:
-    source = files(__package__).joinpath("report.html").read_text("utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     space, plan = trials.space, trials.plan
-    page = template.render(
+    page = render(
+        "tuning/report.html",
         tuning=tuning,
         definition=plan.definition,
         start=describe(space.start_values),

@@ -11,11 +11,10 @@ import numpy as np
 
 from sb3_double_dueling.experiments.arms import Arm
 from sb3_double_dueling.experiments.folder import run_name
-from sb3_double_dueling.experiments.run import Outcome, Run
+from sb3_double_dueling.experiments.run import Outcome, Run, gap_settings
 from sb3_double_dueling.experiments.tuning.clock import Clock
 from sb3_double_dueling.experiments.tuning.folder import Plan, SearchFolder
 from sb3_double_dueling.experiments.tuning.space import Draw, Space
-from sb3_double_dueling.gap.measure import complete_settings
 from sb3_double_dueling.gap.result import N_STREAMS
 
 # Counted from the first seed, the trials have a seed each, the finalists share the next block, and each
@@ -36,7 +35,7 @@ def measuring(steps: int, evaluations: int, tolerance: float) -> dict[str, Any]:
 
 def make_run(space: Space, draw: Draw, evaluations: int, given: Mapping[str, Any]) -> Run:
     """A run without its name and seed. Only its score is needed, so play stops when that is known."""
-    settings = complete_settings(**measuring(space.start.n_timesteps, evaluations, 0.99) | dict(given))
+    settings = gap_settings(measuring(space.start.n_timesteps, evaluations, 0.99) | dict(given))
     return Run(Arm(space.config(draw)), "", "", 0, evaluations, None, None, settings)
 
 

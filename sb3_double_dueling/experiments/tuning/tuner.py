@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from joblib import effective_n_jobs
-
 from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.common.rules import count, real
 from sb3_double_dueling.common.suggestions import check_names
@@ -19,7 +17,7 @@ from sb3_double_dueling.experiments.comparison import compare
 from sb3_double_dueling.experiments.design import FIRST_LOOK
 from sb3_double_dueling.experiments.fingerprint import fingerprint
 from sb3_double_dueling.experiments.results import Results
-from sb3_double_dueling.experiments.runner import execute
+from sb3_double_dueling.experiments.runner import count_workers, execute
 from sb3_double_dueling.experiments.tuning import clock
 from sb3_double_dueling.experiments.tuning.default_space import default_space
 from sb3_double_dueling.experiments.tuning.folder import Plan, SearchFolder
@@ -79,10 +77,7 @@ def tune(
     minutes = None if minutes is None else float(real(0).check("minutes", minutes))
     max_seeds = count(FIRST_LOOK, SEED_BLOCK).check("max_seeds", max_seeds)
     first_seed, given = count(0, 10**6).check("first_seed", first_seed), dict(gap_kwargs or {})
-    if "seed" in given:
-        raise ValueError("Each run seeds its own measurements: remove seed from gap_kwargs.")
-    if jobs == 0:
-        raise ValueError("jobs must be a number of processes, or -1 for one per core.")
+    workers = count_workers(jobs, dask)
 
     base = Base(env, hyperparams, config_kwargs, steps, False)
     start = base.config.resolved()
@@ -92,9 +87,7 @@ def tune(
     definition["first_seed"] = first_seed
     definition["space"] = {key: axis.to_record() for key, axis in chosen.axes.items()}
     run_of = partial(make_run, chosen, evaluations=1, given=given)
-    clock_for = partial(
-        clock.Clock, minutes=minutes, workers=effective_n_jobs(jobs), started=started, run_of=run_of
-    )
+    clock_for = partial(clock.Clock, minutes=minutes, workers=workers, started=started, run_of=run_of)
     run_of({})  # to refuse bad gap_kwargs
 
     folder, new = SearchFolder(out), Plan(definition, fingerprint(Arm(start), None))
