@@ -1,14 +1,16 @@
 """``tune`` against ``zoo train --optimize``, from SB3's defaults, in the same wall time on one core each.
 
 The two run side by side, so leave two cores idle. The zoo is stopped when the time is up and ``tune`` has
-ended. Then ``best.yml``, the zoo's best finished trial and the start are trained on the same fresh seeds.
+ended. Then ``best.yml`` and the zoo's best finished trial are trained on the same fresh seeds. After an
+interruption or an error, repeat the command: searches and runs that ended are reused.
 """
 
 import argparse
+import json
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,7 +23,9 @@ import pandas as pd
 from sb3_double_dueling import compare
 from sb3_double_dueling.common.formats import number, with_interval
 from sb3_double_dueling.config import load_config
+from sb3_double_dueling.experiments.results import Results
 from sb3_double_dueling.experiments.tuning.folder import SearchFolder
+from sb3_double_dueling.experiments.tuning.result import START, Verdict
 from sb3_double_dueling.experiments.tuning.settings_file import write_settings
 
 #: They chose neither the recipe nor the default space. The zoo scores a trial on this many episodes, about
@@ -73,20 +77,36 @@ def zoo_winner(folder: Path) -> tuple[dict[str, Any], int]:
     return HYPERPARAMS_CONVERTER["dqn"](study.best_params) if has_best else {}, len(ended)
 
 
+def tune_summary(folder: SearchFolder) -> dict[str, Any]:
+    """With the start's score, which ``tune`` has measured on fresh seeds of its own."""
+    plan = folder.study()
+    winner = plan["comparisons"][-1]["trial"]
+    verdict = Verdict(winner, Results(folder.comparison(winner)))
+    start, said = pd.Series(verdict.scores(START)).mean(), f"{verdict.headline} {verdict.detail}"
+    return {"start": start, "tune_trials": len(plan["trials"]), "tune_verdict": said}
+
+
 def contest(env: str, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
-    start = load_config(env, "sb3", overrides={"n_timesteps": args.steps})
-    write_settings(folder / "start.yml", start, "SB3's defaults")
-    row = {"env": env, "steps": args.steps, "seeds": args.seeds} | race(env, folder, args.minutes)
+    if not (times := folder / "minutes.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)  # half a race cannot go on fairly
+        folder.mkdir(parents=True)
+        start = load_config(env, "sb3", overrides={"n_timesteps": args.steps})
+        write_settings(folder / "start.yml", start, "SB3's defaults")
+        times.write_text(json.dumps(race(env, folder, args.minutes)))
+    row = {
+        "env": env,
+        "steps": args.steps,
+    } | json.loads(times.read_text())
     zoo, row["zoo_trials"] = zoo_winner(folder)
-    row["tune_trials"] = len(SearchFolder(folder / "tune").study()["trials"])
+    row |= tune_summary(SearchFolder(folder / "tune"))
     # `tune` takes its seeds from 1,000 up, and the zoo does not seed its trials.
     results = compare(
         env,
-        {"tune": folder / "tune" / "best.yml", "zoo": zoo, "start": {}},
-        folder / "fresh",
+        {"tune": folder / "tune" / "best.yml", "zoo": zoo},
+        folder / f"fresh-{args.seeds}",
         hyperparams=folder / "start.yml",
         imports=[MODULE],
-        seeds=args.seeds,
+        max_seeds=args.seeds,
         evaluations=1,
         gap_kwargs={"n_states": min(args.steps // 20, 2_000), "tolerance": 0.99},
         descriptive=True,
@@ -95,7 +115,7 @@ def contest(env: str, folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     if results.failures:
         raise RuntimeError(next(iter(results.failures.values())))
     effect = results.effects["", "score"]["tune vs zoo"]
-    row |= results.scores.set_index("arm")["score"].to_dict()
+    row |= {"seeds": effect.seeds} | results.scores.set_index("arm")["score"].to_dict()
     return row | {"low": effect.low, "high": effect.high, "sign": effect.sign, "zoo_settings": zoo}
 
 
@@ -105,7 +125,8 @@ def table(rows: pd.DataFrame) -> str:
     for row in rows.to_dict("records"):
         cells = [row["env"], *(number(row[arm]) for arm in ARMS)]
         cells += [with_interval(row["tune"] - row["zoo"], row["low"], row["high"], "+")]
-        cells += [{1: "`tune` is better", 0: "Indistinguishable", -1: "The zoo is better"}[row["sign"]]]
+        verdict = {1: "`tune` is better", 0: "Indistinguishable", -1: "The zoo is better"}[row["sign"]]
+        cells += [verdict if row["zoo_trials"] else "The zoo finished no trial"]
         cells += [
             "{zoo_trials}, {tune_trials}".format(**row),
             "{zoo_minutes:.1f}, {tune_minutes:.1f}".format(**row),
@@ -119,17 +140,16 @@ def main() -> None:
     parser.add_argument("--envs", nargs="+", default=list(EPISODES), choices=list(EPISODES))
     parser.add_argument("--minutes", type=float, default=5, help="for each search")
     parser.add_argument("--steps", type=int, default=30_000)
-    parser.add_argument("--seeds", type=int, default=6, help="fresh seeds for each winner")
+    parser.add_argument("--seeds", type=int, default=10, help="the most fresh seeds for each winner")
     parser.add_argument("--jobs", type=int, default=-1, help="processes for the fresh seeds")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results" / "tuning.csv")
-    parser.add_argument("--keep", type=Path, help="a new folder for the searches and their reports")
+    parser.add_argument("--out", type=Path, default=Path("runs/tuning-benchmark"), help="for the searches")
     args = parser.parse_args()
     rows = pd.read_csv(args.results).to_dict("records") if args.results.exists() else []
-    with tempfile.TemporaryDirectory() as temporary:
-        for env in args.envs:
-            (folder := (args.keep or Path(temporary)) / env).mkdir(parents=True)
-            rows = [row for row in rows if row["env"] != env] + [contest(env, folder, args)]
-            pd.DataFrame(rows).to_csv(args.results, index=False, float_format="%.5g")
+    for env in args.envs:
+        folder = args.out / f"{env}-{args.steps}-steps-{args.minutes:g}-minutes"
+        rows = [row for row in rows if row["env"] != env] + [contest(env, folder, args)]
+        pd.DataFrame(rows).to_csv(args.results, index=False, float_format="%.5g")
     print(table(pd.DataFrame(rows)))
 
 
