@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
+from uuid import uuid4
 
 from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.common.rules import count, real
@@ -136,7 +137,9 @@ def compare(
             held_to, checkpoints = None if resume else new[name], folder.checkpoints(identity)
             firsts[name] = replace(run, fingerprint=held_to, keeps_model=keep_models, checkpoints=checkpoints)
 
-        runner = partial(execute, jobs=jobs, dask=dask, populations=populations, progress_bar=progress_bar)
+        runner = partial(
+            execute, jobs=jobs, dask=dask, populations=populations, progress_bar=progress_bar, pool=uuid4()
+        )
         wanted, planned = set(firsts), set()
         print(_opening_words(design, looks, len(firsts)), file=sys.stderr)
         for look in looks:

@@ -3,11 +3,12 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 from joblib.externals.loky import BrokenProcessPool
@@ -45,18 +46,20 @@ def execute(
     dask: str | None = None,
     populations: bool = True,
     progress_bar: bool = False,
+    pool: Hashable = None,
 ) -> Generator[Outcome, None, None]:
     """The runs of a population that fails as a whole are repeated one by one.
 
     :param jobs: How many processes, as in joblib: -1 is one a core, and 1 stays in this process.
     :param dask: The address of a scheduler, whose workers are used instead.
     :param populations: Whether runs may train together.
+    :param pool: Calls that give the same one share their processes, which take seconds to start.
     """
     if not runs:
         return
     with ExitStack() as opened:
         workers = count_workers(jobs, dask)
-        executor: Executor = partial(_locally, workers)
+        executor: Executor = partial(_locally, workers, pool or uuid4())
         if dask := _scheduler(dask):
             executor = partial(_on_dask, opened.enter_context(_dask_client(dask)))
             runs = [replace(run, checkpoints=None) for run in runs]  # no disk is shared
@@ -79,18 +82,18 @@ def execute(
                 yield from outcomes
 
 
-def _locally(workers: int, jobs: list[Job]) -> Iterator[tuple[int, list[Outcome] | str]]:
+def _locally(workers: int, pool: Hashable, jobs: list[Job]) -> Iterator[tuple[int, list[Outcome] | str]]:
     pending = dict(enumerate(jobs))
     while pending:
         try:
-            for index, result in _in_pool(dict(pending), workers):
+            for index, result in _in_pool(dict(pending), workers, pool):
                 del pending[index]
                 yield index, result
         except BrokenProcessPool:
             # A dead worker takes the pool down. Repeat the jobs in progress one by one to find the cause.
             for index in list(pending)[:workers]:
                 try:
-                    yield from _in_pool({index: pending.pop(index)}, workers)
+                    yield from _in_pool({index: pending.pop(index)}, workers, pool)
                 except BrokenProcessPool as error:
                     yield index, f"Its process died: a crash, or too little memory.\n{error}"
 
@@ -99,16 +102,16 @@ def _numbered(index: int, job: Job) -> tuple[int, list[Outcome] | str]:
     return index, attempt(job)
 
 
-def _in_pool(jobs: dict[int, Job], workers: int) -> Iterator[tuple[int, list[Outcome] | str]]:
-    # The time makes joblib start new workers. Old ones would keep the user's modules as they once were.
-    start = {"initializer": _end_with_parent, "initargs": (os.getpid(), time.time())}
+def _in_pool(jobs: dict[int, Job], workers: int, pool: Hashable) -> Iterator[tuple[int, list[Outcome] | str]]:
+    # A new pool makes joblib start new workers. Old ones would keep the user's modules as they once were.
+    start = {"initializer": _end_with_parent, "initargs": (os.getpid(), pool)}
     with parallel_config("loky", inner_max_num_threads=1, **start):
         # Batches of one, so that no finished run waits unsaved for another.
         parallel = Parallel(workers, batch_size=1, return_as="generator_unordered")
         return parallel(delayed(_numbered)(index, job) for index, job in jobs.items())
 
 
-def _end_with_parent(parent: int, _started: float) -> None:
+def _end_with_parent(parent: int, _pool: Hashable) -> None:
     """In a worker. Whatever signal ends the study, its runs could not be saved any more."""
 
     def watch() -> None:

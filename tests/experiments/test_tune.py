@@ -8,9 +8,11 @@ from itertools import chain
 from pathlib import Path
 
 import gymnasium as gym
+import joblib
 import numpy as np
 import pytest
 import torch as th
+import yaml
 from gymnasium.spaces import Discrete
 from stable_baselines3.common.utils import LinearSchedule
 
@@ -25,12 +27,15 @@ from sb3_double_dueling.experiments.tuning.default_space import default_space
 from sb3_double_dueling.experiments.tuning.folder import Plan
 from sb3_double_dueling.experiments.tuning.report import influences
 from sb3_double_dueling.experiments.tuning.settings_file import write_settings
-from sb3_double_dueling.experiments.tuning.space import read_space
+from sb3_double_dueling.experiments.tuning.space import is_same, read_space
 from sb3_double_dueling.experiments.tuning.trials import make_run
+from sb3_double_dueling.presets import recipe as numbers
 from tests import helpers
+from tests.experiments.test_ablate import cluster
 
 ENV, FRESH = "MaxBiasMDP-v0", 12_000
 START = {"gamma": 0.5, "buffer_size": 100, "policy_kwargs": {"net_arch": [4]}}
+ADAMW = {"optimizer_class": "th.optim.AdamW", "optimizer_kwargs": {"weight_decay": 0.25}}
 SPACE = {"gamma": {"low": 0.1, "high": 0.99}, "tau": [0.25, 0.5, 1.0], "batch_size": [32, 64]}
 
 
@@ -39,6 +44,7 @@ class Runner:
 
     def __init__(self):
         self.calls, self.time, self.stop_after = [], 0.0, math.inf
+        self.pools = []
         self.score = lambda gamma, seed: -100 * abs(gamma - 0.9)
 
     @property
@@ -47,6 +53,7 @@ class Runner:
 
     def __call__(self, runs, **options):
         self.calls.append([])
+        self.pools.append(options["pool"])
         for run in runs:
             if len(self.runs) >= self.stop_after:
                 raise KeyboardInterrupt
@@ -103,6 +110,7 @@ def test_it_finds_the_best_and_reports_only_fresh_seeds(runner, tmp_path):
     assert tuning.verdict.effect.estimate == pytest.approx(40 - 100 * abs(gamma_in("best") - 0.9), abs=2)
 
     *waves, final, compared = runner.calls
+    assert len(set(runner.pools[:-1])) == 1  # workers take seconds to start
     first = waves[0][0]
     assert first.config.hyperparams.items() >= START.items() and not first.cutoffs
     assert [len(wave) for wave in waves] == [6] * 5
@@ -133,6 +141,25 @@ def test_a_winner_that_does_not_hold_up_is_not_handed_over(runner, on_fresh_seed
     assert headline in str(tuning) and "best.yml holds the start" in str(tuning)
     assert not tuning.is_better and not tuning.changes
     assert gamma_in("best") == tuning.settings["gamma"] == 0.5 != gamma_in("winner")
+
+
+@pytest.mark.parametrize(("lead", "is_kept"), [(20, True), (5, False)])
+def test_an_unproven_winner_is_handed_over_if_it_leads_by_a_standard_error(runner, lead, is_kept):
+    def score(gamma, seed):  # on five fresh seeds, the difference has a standard error of 14
+        return 0 if gamma == 0.5 else 50 if seed < FRESH else lead + 20 * (seed % 5 - 2)
+
+    runner.score = score
+    for _ in range(2):
+        tuning = search(4)
+        assert not tuning.is_better and "not shown to be better" in tuning.headline
+        assert (gamma_in("best") != 0.5) == ("may be luck" in str(tuning)) == bool(tuning.changes) == is_kept
+
+
+def test_a_proven_winner_is_kept_over_a_later_one_that_is_only_ahead():
+    records = [(1, False, False), (2, True, True), (3, None, True), (4, None, False)]
+    first, proven, ahead, behind = (dict(zip(("trial", "found", "ahead"), x, strict=True)) for x in records)
+    histories = [first, proven, ahead, behind], [first, ahead, behind], [first, behind]
+    assert [Plan({}, {}, comparisons=history).kept for history in histories] == [2, 3, None]
 
 
 def test_a_winner_that_works_beats_a_start_that_always_fails(runner):
@@ -214,6 +241,32 @@ def test_a_time_budget_covers_everything_and_skips_what_would_blow_it(runner, mo
     assert set(tuning.trials.gradient_steps) == {1}
 
 
+def test_a_short_budget_tries_the_recipe_first_though_its_populations_are_small(runner, monkeypatch):
+    def cost(self, draw):
+        return 7, 9 if space.settings(draw)["batch_size"] > 32 else 4
+
+    space = default_space(load_config("CartPole-v1", "sb3"))
+    monkeypatch.setattr(clock, "now", lambda: runner.time)
+    monkeypatch.setattr(clock.Clock, "_cost", cost)
+    monkeypatch.setattr(clock.Clock, "note", lambda *_: None)
+    runner.stop_after = 7
+    with pytest.raises(KeyboardInterrupt):
+        search(None, "CartPole-v1", minutes=5, space=None, hyperparams="sb3", overrides={"gamma": 0.99})
+    trials = json.loads(Path("out/tune.json").read_text())["trials"]
+    assert [trials[0], trials[1], trials[len(runner.calls[0])]] == space.guesses
+
+
+def test_it_runs_on_the_cluster_of_joblibs_dask_backend_and_counts_its_workers():
+    distributed = pytest.importorskip("distributed")
+    with cluster(threads_per_worker=3, processes=False) as own, distributed.Client(own) as client:
+        assert runner_module.count_workers(8, own.scheduler_address) == 1
+        with joblib.parallel_config("dask"), distributed.get_task_stream(client) as tasks:
+            assert runner_module.count_workers(-1) == 1
+            run = make_run(read_space(load_config(ENV, START | {"n_timesteps": 8}), SPACE), {}, 1, {})
+            ((_, record),) = runner_module.execute([run])
+    assert len(tasks.data) == len(record["evaluations"]) == 1
+
+
 def test_the_clock_knows_which_settings_are_slow():
     space = read_space(load_config(ENV, START), {"gradient_steps": [1, 8]})
     own = clock.Clock(Plan({}, {}), 1, 1, 0, lambda draw: make_run(space, draw, 1, {}))
@@ -244,6 +297,10 @@ def test_a_folder_takes_only_its_own_search(runner, tmp_path):
         ({"space": {"gamma": []}}, "1 to 100 values"),
         ({"space": {"gamma": {"min": 0, "max": 1}}}, "Choose from: high, log, low"),
         ({"space": {"gamma": {"low": 0.9, "high": 0.1}}}, "low the smaller"),
+        ({"space": {"gamma": {"low": 0.9, "high": 0.9}}}, "holds one value"),
+        ({"space": {"env_kwargs": {"noise": [0, 1]}}}, "changes the task"),
+        ({"jobs": 0}, "jobs must be"),
+        ({"gap_kwargs": {"seed": 1}}, "remove seed"),
         ({"space": {"tau": {"low": 0, "high": 1, "log": True}}}, "above 0"),
         ({"space": {"learning_rate": {"low": "lin_1e-4", "high": 1e-2}}}, "both ends"),
         ({"space": {"policy_kwargs.net_arch": [64, 64]}}, "list of layer sizes"),
@@ -282,15 +339,39 @@ def test_a_spaces_file_is_read_as_meant(tmp_path):
     assert space.settings(space.guesses[0]) == at_start | {"policy_kwargs.net_arch": [64, 64]}
 
 
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ('\ufeffpolicy_kwargs.optimizer_kwargs.weight_decay: ["1e-3", 0.25]\r\n', "[0.001, 0.25]"),
+        ("policy_kwargs:\n  optimizer_kwargs:\n    weight_decay: {low: 0, high: 1}", "[0.0, 1.0]"),
+    ],
+)
+def test_an_inner_value_is_read_as_the_starts_is(text, values, tmp_path):
+    (tmp_path / "space.yml").write_bytes(text.encode())
+    space = read_space(load_config(ENV, {"policy_kwargs": ADAMW}), "space.yml")
+    assert [repr(axis.values) for axis in space.axes.values()] == [values]
+    assert space.settings(space.guesses[0]) == {"policy_kwargs.optimizer_kwargs.weight_decay": 0.25}
+
+
+def test_trials_get_the_recipes_optimizer_unless_the_start_sets_one(monkeypatch):
+    monkeypatch.setitem(numbers.VECTORS, "policy_kwargs", {"net_arch": [8]} | ADAMW)
+    space = default_space(load_config(ENV, "sb3"))
+    start, _, full = (space.config(draw).hyperparams["policy_kwargs"] for draw in space.guesses)
+    assert start == {"net_arch": [64, 64]} and full == {"net_arch": [8]} | ADAMW
+    own = load_config(ENV, {"policy_kwargs": {"optimizer_kwargs": {"eps": 0.1}}})
+    assert not any("optimizer" in key for key in default_space(own).axes)
+
+
 def test_the_default_space_holds_the_start_and_the_recipe():
     space = default_space(load_config("CartPole-v1", "sb3"))
     start, small, full = map(space.settings, space.guesses)
     recipe = load_config("CartPole-v1", "recipe").resolved().hyperparams
     assert full.keys() == space.axes.keys() and not space.changes(space.guesses[0])
-    assert full.keys() - start.keys() == {"learning_rate", "target_update_interval", "learning_starts"}
+    lacking = {key for key in full.keys() - start.keys() if "optimizer" not in key}
+    assert lacking == {"learning_rate", "target_update_interval", "learning_starts"}
     assert small == full | {"batch_size": 32, "policy_kwargs.net_arch": [64, 64]}
-    assert full.pop("policy_kwargs.net_arch") == recipe["policy_kwargs"]["net_arch"]
-    assert full.items() <= (recipe | {"learning_rate": "lin_0.002"}).items()
+    tried = space.config(space.guesses[2]).hyperparams
+    assert all(is_same(key, tried[key], recipe[key]) for key in {key.partition(".")[0] for key in full})
 
 
 def test_the_default_space_leaves_out_what_the_start_excludes():
@@ -317,10 +398,12 @@ def test_influence_is_the_share_of_the_order_beyond_chance():
 
 def test_every_command_reads_the_file(tmp_path):
     settings = {"n_timesteps": 16, "learning_rate": "lin_1e-3", "train_freq": (2, "step"), "buffer_size": 99}
-    settings["policy_kwargs"] = {"net_arch": [8], "activation_fn": th.nn.Tanh, "n_quantiles": 3}
+    settings["policy_kwargs"] = {"net_arch": [8], "activation_fn": th.nn.Tanh, "n_quantiles": 3} | ADAMW
     settings["env_wrapper"] = {gym.wrappers.TimeLimit: {"max_episode_steps": 9}}
     config = load_config("Blackjack-v1", settings, env_kwargs={"natural": True})
     assert write_settings(tmp_path / "best.yml", config, "A comment") == []
+    text = yaml.safe_load((tmp_path / "best.yml").read_text())["Blackjack-v1"]["policy_kwargs"]
+    assert text.startswith("dict(net_arch=[8], activation_fn=") and "=th.optim.AdamW," in text
 
     quiet = ["--no-eval", "--no-gif", "--no-progress"]
     assert main(["train", "Blackjack-v1", "--preset", "best.yml", *quiet]) == 0
@@ -333,6 +416,8 @@ def test_every_command_reads_the_file(tmp_path):
         arm.make_model(arm.config.make_env(0), 0),
     ]
     for model in models:
+        assert type(model.policy.optimizer) is th.optim.AdamW
+        assert model.policy.optimizer.defaults["weight_decay"] == 0.25
         assert model.lr_schedule(0.5) == pytest.approx(5e-4) and model.train_freq.frequency == 2
         assert (model.policy.net_arch, model.policy.activation_fn, model.n_quantiles) == ([8], th.nn.Tanh, 3)
     assert all(

@@ -11,6 +11,7 @@ from sb3_double_dueling.config.hyperparams import keyword_arguments
 from sb3_double_dueling.experiments.tuning.space import LINEAR, Choices, Space, magnitude, refusals, values_of
 
 _NET = "policy_kwargs.net_arch"
+_OPTIMIZER = ("policy_kwargs.optimizer_class", "policy_kwargs.optimizer_kwargs")
 #: Multiples of the recipe's value.
 _MULTIPLES = {
     "learning_rate": (0.25, 0.5, 1, 2),
@@ -50,10 +51,14 @@ def default_space(start: Config) -> Space:
     for key in values.keys() - (_MULTIPLES.keys() - start.hyperparams.keys()):
         values[key].insert(0, own[key])  # but not SB3's defaults for those, which suit millions of steps
     axes = {key: Choices(key, others) for key, others in values.items()}
+    axes = {key: axis for key, axis in axes.items() if len(axis.values) > 1}
+    # These two are not varied, as a weight decay that suits one optimizer ruins another.
+    if not own.keys() & _OPTIMIZER:
+        axes |= {key: Choices(key, [recipe[key]]) for key in _OPTIMIZER if key in recipe}
     # Most of the recipe's cost is its size, and much of its gain is not.
     recipe["gradient_steps"] = steps
     small = recipe | {key: own[key] for key in ("batch_size", _NET)}
-    return Space(start, {key: axis for key, axis in axes.items() if len(axis.values) > 1}, [small, recipe])
+    return Space(start, axes, [small, recipe])
 
 
 def _recipe(start: Config, n_envs: int) -> Config:

@@ -27,7 +27,7 @@ class Plan:
     #: How many ``trials`` there were then, the ``finalists`` among them, and the ``seeds`` that each gets.
     final: dict[str, Any] = field(default_factory=dict)
     #: For each winning ``trial``: its ``seeds``, the ``limits`` that set those, and whether it was ``found``
-    #: to be better, which is None while that is open.
+    #: to be better, which is None while that is open, or was at least ``ahead``.
     comparisons: list[dict[str, Any]] = field(default_factory=list)
     #: Seconds spent by all calls, and by those up to the last verdict.
     seconds: float = 0.0
@@ -35,6 +35,14 @@ class Plan:
     #: What the runs so far were estimated to take, and what they took.
     estimated: float = 0.0
     measured: float = 0.0
+
+    @property
+    def kept(self) -> int | None:
+        """The trial for ``best.yml``: the last that was found to be better, or else the last one ahead."""
+        trials = (
+            each["trial"] for key in ("found", "ahead") for each in self.comparisons[::-1] if each.get(key)
+        )
+        return next(trials, None)
 
 
 class SearchFolder(StudyFolder):

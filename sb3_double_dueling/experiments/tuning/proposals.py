@@ -48,7 +48,8 @@ class Proposer:
 
     def firsts(self) -> Iterator[Draw]:
         """Untried draws, each to begin a population: the guesses whose shapes are new, and then Optuna's."""
-        for guess in self._space.guesses:
+        # A start whose scalars are outside the space, as SB3's defaults are, is the least promising.
+        for guess in sorted(self._space.guesses, key=lambda guess: len(shapes(guess)) - len(guess)):
             is_new = shapes(guess) not in map(shapes, self._seen[1:])
             if is_new and (first := self._untried(guess) or self._untried(shapes(guess))):
                 yield first

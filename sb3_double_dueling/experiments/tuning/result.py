@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sb3_double_dueling.common.formats import number
@@ -44,6 +45,15 @@ class Verdict:
         if self.effect is None:
             return not self.failed(TUNED)
         return self.effect.sign > 0 and self.failed(TUNED) <= self.failed(START)
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it leads by over a standard error and the margin. Few seeds leave most gains unproven."""
+        effect = self.effect
+        if effect is None or effect.seeds < 2 or effect.decided or self.failed(TUNED) > self.failed(START):
+            return self.is_better
+        error = math.sqrt(sum(np.var(x, ddof=1) / len(x) for x in map(self.scores, (TUNED, START))))
+        return effect.estimate > max(error, effect.margin)
 
     @property
     def headline(self) -> str:
@@ -101,8 +111,8 @@ class Tuning:
 
     @property
     def is_better(self) -> bool:
-        """Whether ``best.yml`` holds hyperparameters that beat the starting ones on fresh seeds."""
-        return self.kept is not None
+        """Whether ``best.yml`` holds hyperparameters that were shown to beat the starting ones."""
+        return self.kept is not None and self.kept.is_better
 
     @property
     def headline(self) -> str:
@@ -117,7 +127,10 @@ class Tuning:
         if self.kept and self.kept is not self.verdict:
             lines = [f"best.yml keeps trial {self.kept.trial}, which won earlier. {self.kept.detail}"]
         if (verdict := self.verdict) and not verdict.is_better:
-            lines[0] += " The tuned settings are in winner.yml."
+            if self.kept is verdict:
+                lines = ["best.yml holds them, as they are the better bet, but their lead may be luck."]
+            else:
+                lines[0] += " The tuned settings are in winner.yml."
             if verdict.effect and verdict.effect.estimate > 0 and not verdict.effect.decided:
                 lines[0] += " More time or a higher --max-seeds may settle it."
         if self.missing:

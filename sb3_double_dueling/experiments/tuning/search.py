@@ -45,7 +45,7 @@ class Search:
     def choose_winner(self, holder: int | None) -> int | None:
         """The best finalist on new seeds, if any ran without failing.
 
-        :param holder: An earlier winner that beat the start. It is a finalist, and wins a tie.
+        :param holder: The earlier winner that is in ``best.yml``. It is a finalist, and wins a tie.
         """
         if self.plan.final.get("trials") != len(self.plan.trials):
             leaders = [*dict.fromkeys(([holder] if holder else []) + self.trials.candidates())]
@@ -107,15 +107,18 @@ class Search:
         size = max(math.ceil(self._most / _WAVES), min(workers, self._most // 3), _FEWEST)
         size = min(size, _MOST * workers, self._most - len(done))
         members, left = max(math.ceil(size / workers), _FEWEST), self._time_for_trials()
-        seconds = min(left, max(self._half / (_WAVES - 1), self.clock.seconds([(start, _FEWEST + 1)])))
+        opening = [] if done else [start]
+        seconds = max(self._half / (_WAVES - 1), self.clock.seconds([(start, _FEWEST + 1)]))
+        # The start may need a population to itself, which must not crowd out the first guess.
+        seconds = min(left, seconds + self.clock.seconds((draw, 1) for draw in opening))
         ranked = [done[trial] for trial in self.trials.ranked()]
         proposer = Proposer(self.space, ranked, self.trials.first_seed + len(done))
 
-        opening = [] if done else [start]
         wave, too_slow = [*opening], []
         for first in proposer.firsts():
             wanted = min(members, size - len(wave))
-            if (fitting := self._fitting(wave, first, wanted, seconds)) >= min(wanted, _FEWEST):
+            fewest = 1 if first in self.space.guesses else min(wanted, _FEWEST)
+            if (fitting := self._fitting(wave, first, wanted, seconds)) >= fewest:
                 wave += proposer.population(first, fitting)
             else:
                 too_slow.append(first)

@@ -1,11 +1,14 @@
 """Write a config as a hyperparameter file that our commands and rl_zoo3 read."""
 
+import keyword
+import math
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch as th
 import yaml
 from stable_baselines3.common.utils import ConstantSchedule, LinearSchedule
 
@@ -46,7 +49,7 @@ def write_settings(path: Path, config: Config, comment: str) -> list[str]:
             missing.append(key)
     lines = [comment, *([f"YAML cannot hold these, so pass them again: {missing}"] if missing else [])]
     env = find_spec(config.env).id if isinstance(config.env, str) else "default"
-    text = yaml.safe_dump({"algo": config.algo, env: entry}, sort_keys=False, default_flow_style=False)
+    text = yaml.safe_dump({"algo": config.algo, env: entry}, sort_keys=False, width=math.inf)
     write_text(path, "".join(f"# {line}\n" for line in lines) + text)
     return missing
 
@@ -81,6 +84,8 @@ def _is_writable(value: object) -> bool:
 def _code(value: object) -> str:
     """Text that ``parsing.evaluate`` reads, in the names that rl_zoo3 knows where it has any."""
     if isinstance(value, Mapping):
+        if all(isinstance(key, str) and key.isidentifier() and not keyword.iskeyword(key) for key in value):
+            return f"dict({', '.join(f'{key}={_code(item)}' for key, item in value.items())})"
         return "{" + ", ".join(f"{_code(key)}: {_code(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(_code, value))}]"
@@ -90,6 +95,9 @@ def _code(value: object) -> str:
         with suppress(ValueError):
             if import_object(value.__name__) is value:
                 return value.__name__
+        for name, module in {"nn": th.nn, "th.optim": th.optim}.items():
+            if vars(module).get(own := value.__name__) is value:  # torch hides modules like optim.adamw
+                return f"{name}.{own}"
         return f"th{path[5:]}" if (path := _path(value)).startswith("torch.") else path
     if type(value) in (ConstantSchedule, LinearSchedule, ExponentialSchedule):
         return describe(value)

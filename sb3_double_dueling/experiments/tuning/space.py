@@ -25,6 +25,8 @@ from sb3_double_dueling.training.population import SCALARS
 Draw = dict[str, Any]
 LINEAR = "lin_"
 _FORMS = "a list such as [0.9, 0.99], or a range such as {low: 1e-4, high: 1e-2, log: true}"
+#: The kinds of a key whose type is unknown, so that text like "1e-3" is read as a number.
+_ANY = {"int", "float", "str"}
 _FIXED = {
     **dict.fromkeys(("n_timesteps", "env_kwargs"), "it changes the task, so scores could not be compared"),
     **dict.fromkeys(("algo", "preset", "recipe"), "it selects the starting settings. Use compare for that"),
@@ -143,7 +145,18 @@ def values_of(config: Config) -> dict[str, Any]:
     with closing(config.make_env(0)) as env:
         network = {"net_arch": getattr(Arm(config).make_model(env, 0).policy, "net_arch", None)}
     network |= keyword_arguments("policy_kwargs", config.hyperparams.get("policy_kwargs"))
-    return values | config.hyperparams | {f"policy_kwargs.{key}": value for key, value in network.items()}
+    return values | config.hyperparams | _dotted(network, "policy_kwargs.", with_dicts=True)
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "", with_dicts: bool = False) -> dict[str, Any]:
+    """What lies in dicts of arguments, under keys like ``policy_kwargs.net_arch``."""
+    found: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = f"{prefix}{key}"
+        is_dict = name.endswith("_kwargs") and isinstance(value, Mapping) and bool(value)
+        found |= _dotted(value, f"{name}.", with_dicts) if is_dict else {}
+        found |= {name: value} if with_dicts or not is_dict else {}
+    return found
 
 
 def refusals(start: Config, values: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str, Any, ValueError]]:
@@ -172,11 +185,13 @@ def read_space(start: Config, source: Mapping[str, Any] | str | os.PathLike) -> 
         source = read_file(path)
     if not isinstance(source, Mapping) or not source:
         raise ValueError(f"A space is a dict or a YAML file that gives each setting {_FORMS}.")
-    axes, kinds = {}, kinds_of(start.model_class)
-    for key, given in source.items():
-        if reason := _FIXED.get(str(key).partition(".")[0]):
+    # Of an inner key, like an optimizer's weight_decay, only the starting value tells the type.
+    axes, floats = {}, {key: {"float"} for key, value in values_of(start).items() if type(value) is float}
+    kinds = floats | kinds_of(start.model_class)
+    for key, given in _dotted(source).items():
+        if reason := _FIXED.get(key.partition(".")[0]):
             raise ValueError(f"{key} cannot be tuned: {reason}.")
-        axes[str(key)] = _axis(str(key), given, set(kinds.get(key, ())))
+        axes[key] = _axis(key, given, set(kinds.get(key, ())))
     for key, value, error in refusals(start, {key: axis.values for key, axis in axes.items()}):
         raise ValueError(f"The space's {key}={describe(value)} cannot be used. {error}") from error
     space = Space(start, axes)
@@ -186,23 +201,24 @@ def read_space(start: Config, source: Mapping[str, Any] | str | os.PathLike) -> 
 
 
 def _axis(key: str, given: Any, kinds: set[str]) -> Choices | Range:
-    if isinstance(given, Mapping) and not key.endswith("_kwargs"):
+    if isinstance(given, Mapping):
         return _range(key, given, kinds)
     is_pair = isinstance(given, tuple) and len(given) == 2  # it could mean either form
-    if is_pair or isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        hint = f" Name one key inside it, as in {key}.NAME." if key.endswith("_kwargs") else ""
-        raise ValueError(f"In the space, {key} needs {_FORMS}, not {given!r:.100}.{hint}")
+    if is_pair or isinstance(given, str) or not isinstance(given, Iterable):
+        raise ValueError(f"In the space, {key} needs {_FORMS}, not {given!r:.100}.")
     if not 0 < len(values := [*islice(given, MAX_LEVELS + 1)]) <= MAX_LEVELS:
         raise ValueError(f"In the space, {key} needs 1 to {MAX_LEVELS} values, or a range.")
-    return Choices(key, as_meant(key, values, kinds))
+    return Choices(key, as_meant(key, values, kinds or _ANY))
 
 
 def _range(key: str, given: Mapping[str, Any], kinds: set[str]) -> Range:
     check_names(given, ("low", "high", "log"), f"key in the range of {key}")
-    ends = as_meant(key, [given.get("low"), given.get("high")], kinds)
+    ends = as_meant(key, [given.get("low"), given.get("high")], kinds or _ANY)
     is_log = SWITCH.check(f"log in the range of {key}", as_meant("log", given.get("log", False), {"bool"}))
     low, high = map(magnitude, ends)
-    if low is None or high is None or not real(0).accepts(high - low) or low == high:
+    if low is not None and low == high:
+        raise ValueError(f"The range of {key} holds one value. Widen it, or write {key}: [{ends[0]}].")
+    if low is None or high is None or not real(0).accepts(high - low):
         raise ValueError(f"The range of {key} needs numbers low and high, with low the smaller, not {ends}.")
     if (is_linear := isinstance(ends[0], str)) != isinstance(ends[1], str):
         raise ValueError(f"In the range of {key}, begin both ends with {LINEAR} or neither, not {ends}.")

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 from sb3_double_dueling.common.rng import CPU, private_rngs
 from sb3_double_dueling.common.rules import count, real
@@ -53,9 +54,9 @@ def tune(
 ) -> Tuning:
     """Tune hyperparameters with Optuna, check the winner on fresh seeds, and write ``best.yml``.
 
-    That file holds the starting hyperparameters unless the winner has beaten them. Call this again to finish
-    an interrupted search, or with higher limits to extend it. The arguments that are not listed here are as
-    in ``compare``.
+    That file holds the starting hyperparameters unless the winner is ahead of them on those seeds. Call this
+    again to finish an interrupted search, or with higher limits to extend it. The arguments that are not
+    listed here are as in ``compare``.
 
     :param out: A new or empty folder, or one that holds this same search.
     :param trials: The total number of trials, of which the first has the starting hyperparameters. By default
@@ -96,17 +97,14 @@ def tune(
     options: dict[str, Any] = dict(jobs=jobs, dask=dask, populations=populations, progress_bar=progress_bar)
     with folder.locked():
         plan = folder.plan(new, resume)
-        runs = Trials(chosen, folder, plan, clock_for(plan), given, partial(execute, **options))
+        runs = Trials(chosen, folder, plan, clock_for(plan), given, partial(execute, pool=uuid4(), **options))
         search = Search(runs, trials, minutes, max_seeds)
         search.run_trials()
-        won = [each["trial"] for each in plan.comparisons if each["found"]]
-        kept = Verdict(won[-1], Results(folder.comparison(won[-1]))) if won else None
         verdict = None
-        if winner := search.choose_winner(kept.trial if kept else None):
+        if winner := search.choose_winner(plan.kept):
             options["resume"] = resume
             verdict = _judge(search, winner, measuring(base.steps, 1, 0.01) | given, options)
-            kept = verdict if verdict.is_better else kept if kept and kept.trial != winner else None
-        return _conclude(runs, verdict, kept)
+        return _conclude(runs, verdict)
 
 
 def _judge(search: Search, winner: int, gap_kwargs: dict[str, Any], options: dict[str, Any]) -> Verdict:
@@ -128,11 +126,15 @@ def _judge(search: Search, winner: int, gap_kwargs: dict[str, Any], options: dic
     verdict = Verdict(winner, results)
     is_settled = verdict.is_better or (verdict.effect and verdict.effect.decided)
     record["found"] = verdict.is_better if is_settled else None
+    record["ahead"] = verdict.is_ahead
     return verdict
 
 
-def _conclude(runs: Trials, verdict: Verdict | None, kept: Verdict | None) -> Tuning:
+def _conclude(runs: Trials, verdict: Verdict | None) -> Tuning:
     space, plan, folder = runs.space, runs.plan, runs.folder
+    kept = verdict if verdict and verdict.trial == plan.kept else None
+    if plan.kept and not kept:
+        kept = Verdict(plan.kept, Results(folder.comparison(plan.kept)))
     if verdict:
         comment = f"Trial {verdict.trial}. {verdict.headline}"
         write_settings(folder.path / "winner.yml", space.config(plan.trials[verdict.trial]), comment)
