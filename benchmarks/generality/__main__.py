@@ -20,8 +20,8 @@ from .arms import ARMS, STEPS, train_and_play
 from .scoring import scales, score
 from .tasks import GROUPS, TASKS, VECTOR_TASKS
 
-#: For the final figures alone. Tune on others.
-SEEDS = (100, 101, 102, 103, 104)
+#: For the final figures alone. Tune on others, and give a recipe that has changed new ones.
+SEEDS = {"recipe": range(105, 110), "DQN": range(100, 105), "PPO": range(100, 105)}
 RESULTS = Path(__file__).parents[1] / "results" / "generality.csv"
 
 
@@ -64,7 +64,7 @@ def table(results: pd.DataFrame, runs: Sequence[Run]) -> str:
     """Those of ``runs`` that have finished. An arm gets its mean and minimum once it has every task."""
     results = results[results.index.isin(runs)].reset_index()
     tasks, arms = list(dict.fromkeys(run.task for run in runs)), list(dict.fromkeys(run.arm for run in runs))
-    n_seeds = len({run.seed for run in runs})
+    n_seeds = len(runs) // (len(tasks) * len(arms))
     head = ["Task", "Random", "Reference", *arms, "Recipe's mean return", "Its worst"]
     rows = [head, ["---"] * len(head)]
     for task in tasks:
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--arms", nargs="+", default=ARMS, choices=ARMS)
     add("--tasks", nargs="+", default=list(VECTOR_TASKS), choices=[*GROUPS, *TASKS])
-    add("--seeds", nargs="+", type=int, default=SEEDS, help="default: 100 to 104; tune on others")
+    add("--seeds", nargs="+", type=int, help="default: those of the final figures; tune on others")
     add("--steps", type=int, default=STEPS)
     add(
         "--set",
@@ -116,7 +116,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = ";".join(sorted(args.set))
     runs = [
         Run(task, arm, seed, args.steps, settings if arm == "recipe" else "")
-        for seed, task, arm in dict.fromkeys(product(args.seeds, tasks, args.arms))
+        for arm in dict.fromkeys(args.arms)
+        for seed, task in dict.fromkeys(product(args.seeds or SEEDS[arm], tasks))
     ]
     if not args.table:
         done = set(read_results(args.out).index)

@@ -67,7 +67,9 @@ def completed(given: Mapping[str, Any], algo: str, env: Traits) -> dict[str, Any
         # Hindsight needs whole episodes, and replays goals that the statistics have never seen.
         chosen["learning_starts"] = max(chosen["learning_starts"], numbers["learning_starts"])
         chosen["normalize_observations"] &= "desired_goal" not in by_key(env.observation_space)
-    options = chosen["policy_kwargs"] | keyword_arguments("policy_kwargs", given.get("policy_kwargs"))
+    options = _policy_kwargs(
+        chosen["policy_kwargs"], keyword_arguments("policy_kwargs", given.get("policy_kwargs"))
+    )
     return chosen | given | {"n_timesteps": length, "n_envs": env.n_envs, "policy_kwargs": options}
 
 
@@ -79,6 +81,15 @@ def summary(settings: Mapping[str, Any], env: Traits) -> str:
     facts += [f"action masks {'on' if settings['action_masking'] else 'off'}"] if env.has_masks else []
     numbers = ", ".join(f"{key}={describe(settings[key])}" for key in _SHOWN)
     return f" for {_kind(env)}: {', '.join(facts)}\n  {numbers}"
+
+
+def _policy_kwargs(chosen: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Merged key by key. The recipe's weight decay would mean something else to another optimizer."""
+    chosen, name = dict(chosen), "optimizer_kwargs"
+    options = chosen.pop(name, None)
+    if options and "optimizer_class" not in given:
+        given = given | {name: options | keyword_arguments(name, given.get(name))}
+    return chosen | given
 
 
 def _for_length(numbers: Mapping[str, Any], length: int) -> dict[str, Any]:

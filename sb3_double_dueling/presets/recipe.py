@@ -9,30 +9,38 @@ VECTORS: dict[str, Any] = {
     "n_envs": 4,
     "train_freq": 1,
     "gradient_steps": 1,
-    "batch_size": 96,
-    "learning_rate": "lin_2e-3",
+    "batch_size": 128,
+    "learning_rate": "lin_1.5e-3",
     "loss": "mse",
     "max_grad_norm": 10,
-    "gamma": 0.995,
-    "n_steps": 5,
+    "gamma": 0.99,
+    "n_steps": 4,
     "cut_returns": True,
     # These two grow with the square root of the run's length.
     "learning_starts": 1_000,
-    "target_update_interval": 250,
+    "target_update_interval": 150,
     "exploration_fraction": 0.1,
-    "exploration_final_eps": 0.02,
+    "exploration_final_eps": 0.01,
     "exploration_repeat": 40,
     "normalize_observations": True,
     "normalize_rewards": True,
     "layer_norm": True,
-    "policy_kwargs": {"net_arch": [128, 128]},
+    "policy_kwargs": {
+        "net_arch": [128, 64],
+        # Decay gains about 20 on LunarLander. With a higher gamma, it blurs small advantages.
+        "optimizer_class": "th.optim.AdamW",
+        "optimizer_kwargs": {"weight_decay": 0.25},
+    },
 }
 #: For pixels.
 IMAGES: dict[str, Any] = VECTORS | {
     "batch_size": 32,
     "learning_rate": "lin_1e-3",
-    "gamma": 0.99,
+    "n_steps": 5,
     "learning_starts": 500,
+    "target_update_interval": 250,
+    "exploration_final_eps": 0.02,
+    "policy_kwargs": {"net_arch": [128, 128]},
 }
 #: For three axes of flags or small integers.
 GRIDS: dict[str, Any] = IMAGES | {

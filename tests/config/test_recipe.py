@@ -23,6 +23,9 @@ from tests.helpers import Counter, Masked, Sampled, assert_same_weights, image, 
 
 QUICK = {"n_timesteps": 64, "learning_starts": 32, "batch_size": 8, "verbose": 0, "compile": False}
 
+NETWORK = VECTORS["policy_kwargs"] | {"optimizer_class": th.optim.AdamW}
+DECAY = NETWORK["optimizer_kwargs"]["weight_decay"]
+
 
 def build(env="FrozenLake-v1", cls=DoubleDuelingDQN, **overrides):
     return cls.from_preset(env, **QUICK | overrides)
@@ -166,14 +169,30 @@ def test_masks_are_switched_on_where_the_env_has_them():
         ({"prioritized_replay": True, "noisy": True, "frame_stack": 2}, {"cut_returns": True}),
         (
             {"policy_kwargs": {"activation_fn": th.nn.Tanh}},
-            {"policy_kwargs": VECTORS["policy_kwargs"] | {"activation_fn": th.nn.Tanh}},
+            {"policy_kwargs": NETWORK | {"activation_fn": th.nn.Tanh}},
         ),
-        ({"policy_kwargs": "dict(net_arch=[8])"}, {"policy_kwargs": {"net_arch": [8]}}),
+        ({"policy_kwargs": "dict(net_arch=[8])"}, {"policy_kwargs": NETWORK | {"net_arch": [8]}}),
     ],
 )
 def test_an_override_wins_and_collides_with_nothing(overrides, expected):
     model = build("CartPole-v1", preset="recipe", **overrides).learn()
     assert {name: getattr(model, name) for name in expected} == expected and model._n_updates
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "decay", "eps"),
+    [
+        ({}, th.optim.AdamW, DECAY, 1e-8),
+        ({"optimizer_kwargs": {"eps": 1e-4}}, th.optim.AdamW, DECAY, 1e-4),
+        ({"optimizer_kwargs": "dict(weight_decay=0)"}, th.optim.AdamW, 0, 1e-8),
+        ({"optimizer_class": th.optim.Adam}, th.optim.Adam, 0, 1e-8),
+        ({"optimizer_class": th.optim.RMSprop, "optimizer_kwargs": {"eps": 0.1}}, th.optim.RMSprop, 0, 0.1),
+    ],
+)
+def test_the_weight_decay_is_for_the_recipes_optimizer_alone(options, kind, decay, eps):
+    optimizer = build("CartPole-v1", preset="recipe", policy_kwargs=options).policy.optimizer
+    assert type(optimizer) is kind
+    assert (optimizer.defaults["weight_decay"], optimizer.defaults["eps"]) == (decay, eps)
 
 
 def test_hindsight_replay_and_a_users_own_statistics():
