@@ -51,6 +51,7 @@ class Evidence:
 
     :param shares_units: Whether the curve is in the units of the scores, which a reward wrapper would undo
     :param goal: The score at which the env is registered as solved
+    :param mean_rate: The mean learning rate since learning started
     :param rewards: Those of greedy and of random play
     :param least_reward: That of greedy play
     :param return_size: The root mean square of their discounted returns, in the play that has the larger
@@ -196,9 +197,6 @@ def gather(stage: Stage, score: Score, played: Score, gap: GapResult | None) -> 
         features, dead_share = _look_inside(deepcopy(agent), greedy + random)
         goal = call_on_env(venv, 0, _reward_threshold)
     wrapper = agent.preprocessing.normalizer()
-    rates = [
-        model.lr_schedule(left) for left in np.linspace(1, model._current_progress_remaining, 20).clip(0)
-    ]
     return Evidence(
         model=model,
         score=score,
@@ -207,8 +205,8 @@ def gather(stage: Stage, score: Score, played: Score, gap: GapResult | None) -> 
         scales_observations=bool(vars(model).get("normalize_observations") or (wrapper and wrapper.norm_obs)),
         scales_rewards=bool(vars(model).get("normalize_rewards") or (wrapper and wrapper.norm_reward)),
         goal=math.inf if goal is None else goal,
-        peak_rate=max(rates),
-        mean_rate=float(np.mean(rates)),
+        peak_rate=max(_rates(model, 0)),
+        mean_rate=float(np.mean(_rates(model, model.learning_starts))),
         least_reward=min(step.reward for step in greedy),
         rewards=np.array([step.reward for step in greedy + random]),
         return_size=max(math.sqrt(np.mean(each**2)) for each in earned),
@@ -226,6 +224,12 @@ def gather(stage: Stage, score: Score, played: Score, gap: GapResult | None) -> 
         features=features,
         dead_share=dead_share,
     )
+
+
+def _rates(model: DQN | QRDQN, first_step: int) -> list[float]:
+    """The learning rate at even intervals, from that step until now."""
+    now, share = model._current_progress_remaining, min(first_step / max(model.num_timesteps, 1), 1)
+    return [model.lr_schedule(left) for left in np.linspace(1 - share * (1 - now), now, 20).clip(0)]
 
 
 def _reward_threshold(env: gym.Env) -> float | None:

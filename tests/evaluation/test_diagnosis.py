@@ -236,6 +236,12 @@ def test_evidence_of_a_known_policy(evidence):
     assert set(run.actions) == {1} and run.features[1] == ("obs[1]", 0, 2)
 
 
+def test_the_mean_rate_is_that_of_the_updates(evidence):
+    model = make(learning_rate=lambda left: 0.01 * left, learning_starts=180).learn(200)
+    found = evidence(model, max_steps=100)
+    assert (found.peak_rate, found.mean_rate) == pytest.approx((0.01, 0.0005))
+
+
 def test_q_stands_in_for_what_a_time_limit_cut_off(evidence):
     model = constant(make(helpers.Counter(length=3, truncate=True), DQN, gamma=0.5), [0.0, 2.0, 0.0])
     assert evidence(model, max_steps=90).realized == 2
