@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gymnasium.wrappers import TimeLimit
+
 from sb3_double_dueling.cli import PROGRAM, is_from_user_code, print_findings
 from sb3_double_dueling.cli.arguments import (
     add_config_arguments,
@@ -244,10 +246,20 @@ def _print_outcome(outcome: "Outcome", model: "DoubleDuelingBase", folder: Path)
     if outcome.gap:
         print("", outcome.gap.summary(omit=("Verdict", "Score")), sep="\n")
     else:
-        print("\nThese episodes were too few, or too short for gamma, to give the prediction gap.")
-        print(f"To measure it past the time limit, run: {shlex.join([PROGRAM, 'gap', str(folder)])}")
+        _print_why_no_gap(outcome, model, folder)
     if outcome.findings is not None:
         print_findings(outcome.findings)
+
+
+def _print_why_no_gap(outcome: "Outcome", model: "DoubleDuelingBase", folder: Path) -> None:
+    episodes, env = outcome.score.episodes, model.get_env()
+    assert env is not None
+    reason = f"at gamma={model.gamma}, too much of the return lies beyond the steps that were recorded"
+    print(f"\nNo prediction gap: {reason if len(episodes) > 1 else 'it takes at least two episodes'}.")
+    if any(episode.is_truncated for episode in episodes) and not any(env.env_is_wrapped(TimeLimit)):
+        print("The env truncates by itself. Use max_episode_steps instead, so that `gap` can lift the limit.")
+    else:
+        print(f"To measure it with more steps, run: {shlex.join([PROGRAM, 'gap', str(folder)])}")
 
 
 def _record(saved: "SavedModel", seed: int) -> str:

@@ -165,6 +165,28 @@ def test_train_prints_findings_and_no_verdict(capsys):
     assert "Gap: " in printed and "Verdict" not in printed and "Set learning_starts=" in printed
 
 
+class SelfTruncating(Tally):
+    def step(self, action):
+        obs, reward, is_over, _, info = super().step(action)
+        return obs, reward, False, is_over, info
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "reason", "advice"),
+    [
+        (Tally, "length=1e9", "two episodes", "run: sb3-double-dueling gap"),
+        (Tally, "length=1e9 --env-arg max_episode_steps=5", "gamma=0.99", "run: sb3-double-dueling gap"),
+        (SelfTruncating, "length=5", "gamma=0.99", "truncates by itself"),
+    ],
+)
+def test_train_says_why_there_is_no_gap(env, options, reason, advice, register, capsys):  # noqa: F811
+    register(env)
+    Script.events[1] = 2
+    assert cli(f"train My-v0 --steps 600 --env-arg {options} --set gamma=0.99 {IDLE} {SCRIPT}") == 0
+    why, what_to_do = capsys.readouterr().out.partition("No prediction gap: ")[2].splitlines()[:2]
+    assert reason in why and advice in what_to_do
+
+
 def test_a_finished_run_is_extended_as_a_longer_run_would_go_on(capsys):
     settings = "--set learning_rate=lin_1e-3 --set exploration_fraction=0.8 --set buffer_size=1000"
     cli(f"train My-v0 {QUICK} {settings} --no-gif {SCRIPT}")
