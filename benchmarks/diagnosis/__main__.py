@@ -11,8 +11,8 @@ from sb3_double_dueling.common.formats import number
 
 from .cases import ENVS, GOOD, HEALTHY, PLANTED, Case
 
-#: The rules and the cases were written on seeds below 200.
-SEED = 200
+#: The rules and the cases were written on seeds below 202.
+SEED = 202
 
 
 def trained(env: str, seed: int, settings: Mapping[str, object], folder: Path) -> DoubleDuelingDQN:

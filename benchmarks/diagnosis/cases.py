@@ -47,7 +47,6 @@ ENVS = {
     "Inventory": Env(TASKS["Inventory"].make, 10_000),
     "Admission": Env(admission, 10_000),
     "Taxi": Env(TASKS["Taxi"].make, 20_000),
-    "MountainCar": Env(TASKS["MountainCar"].make, 25_000, 20),
     "LunarLander": Env(TASKS["LunarLander"].make, 20_000, 10),
     "FrozenLake": Env(partial(gym.make, "FrozenLake-v1"), 15_000, 200),
     "Chain": Env(lambda: TimeLimit(Room(50), 80), 10_000, 1),
@@ -71,10 +70,12 @@ def _planted(cause: str, envs: list[str], **settings: object) -> list[Case]:
     return [Case(cause, env, settings) for env in envs]
 
 
-UNSTABLE = {"double": False, "layer_norm": False, "n_steps": 1, "target_update_interval": 1}
+# Weight decay and n-step returns would keep Q from rising, so that there would be no fault to find.
+PLAIN = {"double": False, "n_steps": 1, "policy_kwargs.optimizer_kwargs.weight_decay": 0}
+UNSTABLE = PLAIN | {"layer_norm": False, "target_update_interval": 1}
 PLANTED = [
     *_planted("masks_unused", ["Taxi", "Admission", "Shelf"], action_masking=False),
-    *_planted("no_reward", ["Long corridor", "MountainCar", "Hall"], exploration_repeat=1),
+    *_planted("no_reward", ["Long corridor", "Hall", "Chain"], exploration_repeat=1),
     *_planted("too_few_updates", ["CartPole", "DrugDosing", "Admission"], learning_rate=1e-6),
     *_planted("learning_rate_too_high", ["CartPole", "DrugDosing", "CliffWalking"], learning_rate=0.1),
     *_planted(
@@ -90,7 +91,7 @@ PLANTED = [
     *_planted("too_few_target_copies", ["CliffWalking", "Corridor", "Chain"], target_update_interval=10_000),
     *_planted("gamma_too_low", ["Corridor", "CliffWalking", "CartPole"], gamma=0.5),
     *_planted("diverged", ["Admission", "DrugDosing", "Inventory"], **UNSTABLE, gamma=1.0),
-    *_planted("overestimation", ["Casino", "MaxBiasMDP with distractions", "Roulette"], double=False),
+    *_planted("overestimation", ["Casino", "MaxBiasMDP with distractions", "Roulette"], **PLAIN),
     *_planted("still_improving", ["Taxi", "LunarLander", "Quiz"]),
 ]
 #: A run of the recipe is healthy if it reaches this score, about 0.8 of the way from random play to the best.

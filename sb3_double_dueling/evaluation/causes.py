@@ -59,9 +59,7 @@ def _masks_unused(run: Evidence) -> Finding | None:
 def no_reward(run: Evidence, ails: bool) -> Finding | None:
     """Nearly all episodes earned the same, so no action looks better than another."""
     curve, returns = run.curve, run.score.random.returns
-    # A stretch of training differs as soon as one of its episodes does.
-    usual = np.isclose(curve.means, np.median(curve.means), atol=0) if len(curve.means) else None
-    is_flat = np.ptp(run.rewards) == 0 if usual is None else usual.mean() >= 0.8 and np.ptp(returns) == 0
+    is_flat = curve.is_flat and np.ptp(returns) == 0 if len(curve.means) else np.ptp(run.rewards) == 0
     if not (is_flat and is_level_with_random(run) and run.model._n_updates):
         return None
     return Finding(
@@ -71,7 +69,7 @@ def no_reward(run: Evidence, ails: bool) -> Finding | None:
         *advise(
             run.model,
             "If that fails, add rewards for progress (reward shaping), or start episodes nearer the goal.",
-            **more_exploration(run),
+            **more_exploration(run) | {"n_timesteps": longer(run, 3)},
         ),
     )
 

@@ -27,7 +27,7 @@ class Curve:
         ends = model.num_timesteps - lengths.sum() + lengths.cumsum()
         points = getattr(model, "training_scores", None) or np.c_[ends, returns, np.ones_like(ends)]
         self.steps, self.means, self.counts = np.array(points, float).T
-        self.end = model.num_timesteps
+        self.end, self._recent = model.num_timesteps, returns
         # Differences of neighbours leave the trend out of the noise.
         self.noise = math.sqrt(np.mean(np.diff(returns) ** 2) / 2) if len(returns) > 1 else math.inf
 
@@ -36,6 +36,16 @@ class Curve:
         """The mean over the tenth of the run that starts with the first point."""
         start = (self.steps[0] - 1) / self.end if len(self.steps) else 0
         return self.between(start, start + 0.1)
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether nearly all episodes had the same return."""
+        usual = np.median(self.means)
+        if np.isclose(self.means, usual, atol=0).mean() >= 0.8:
+            return True
+        # One rare success moves its whole stretch, so count in units of the largest that is known.
+        success = np.abs(np.r_[self.means, self._recent] - usual).max()
+        return bool(np.average(np.abs(self.means - usual), weights=self.counts) <= 0.1 * success)
 
     def between(self, first: float, last: float) -> Mean:
         """The mean between two shares of the run. It is NaN if no episode ended there."""

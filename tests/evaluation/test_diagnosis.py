@@ -81,7 +81,7 @@ CASES = [
     (
         "no_reward",
         {"curve": [0] * 20, "greedy": 0, "random": 0, "noise": 0, "rewards": np.zeros(9), "largest_q": 0.1},
-        {"exploration_fraction": 0.3, "exploration_repeat": 40},
+        {"exploration_fraction": 0.3, "exploration_repeat": 40, "n_timesteps": 60_000},
     ),
     ("too_few_updates", {"peak_rate": 1e-6, "mean_rate": 1e-6}, {"learning_rate": 1e-3}),
     (
@@ -129,6 +129,15 @@ CASES = [
     ("still_improving", {"curve": [20 + step**2 / 2 for step in range(20)]}, {"n_timesteps": 60_000}),
     ("still_improving", {"curve": SLOWING, "mean_rate": 5e-4}, {"n_timesteps": 60_000}),
 ]
+
+
+@pytest.mark.parametrize(
+    ("curve", "is_flat"), [([0, 0, 0, 0.1, 0.2] * 4, True), ([0] * 6 + [1] * 6 + [0] * 8, False)]
+)
+def test_rare_successes_are_no_reward_but_lost_ones_are_not(curve, is_flat):
+    evidence = run(curve=curve, greedy=0, random=0, noise=0, largest_q=0.1)
+    evidence.model.ep_info_buffer.appendleft({"l": 100, "r": 1})
+    assert ("no_reward" in names(findings_from(replace(evidence, curve=Curve(evidence.model))))) == is_flat
 
 
 def test_masks_that_the_agent_keeps_to_by_itself_are_the_last_cause():
