@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gymnasium.wrappers import TimeLimit
-
 from sb3_double_dueling.cli import PROGRAM, is_from_user_code, print_findings
 from sb3_double_dueling.cli.arguments import (
     add_config_arguments,
@@ -252,6 +250,8 @@ def _print_outcome(outcome: "Outcome", model: "DoubleDuelingBase", folder: Path)
 
 
 def _print_why_no_gap(outcome: "Outcome", model: "DoubleDuelingBase", folder: Path) -> None:
+    from gymnasium.wrappers import TimeLimit
+
     episodes, env = outcome.score.episodes, model.get_env()
     assert env is not None
     reason = f"at gamma={model.gamma}, too much of the return lies beyond the steps that were recorded"

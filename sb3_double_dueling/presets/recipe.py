@@ -27,7 +27,7 @@ VECTORS: dict[str, Any] = {
     "layer_norm": True,
     "policy_kwargs": {
         "net_arch": [128, 64],
-        # Decay gains about 20 on LunarLander. With a higher gamma, it blurs small advantages.
+        # Decay helps on LunarLander. With a higher gamma, it blurs small advantages.
         "optimizer_class": "th.optim.AdamW",
         "optimizer_kwargs": {"weight_decay": 0.25},
     },
